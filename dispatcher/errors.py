@@ -1,0 +1,104 @@
+"""Every error that the package raises on purpose. Each message is one line, fit to show to a user."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dispatcher.types import Task
+
+
+class DispatchError(Exception):
+    """The base of them all. `code` is the stable name that Redis, HTTP and `Task.error` use."""
+
+    code = "error"
+
+
+class ConfigError(DispatchError):
+    """A role, a setting or the server is set up wrongly."""
+
+    code = "config"
+
+
+class InvalidInputError(DispatchError, ValueError):
+    """A call was refused as it stands, and nothing was stored."""
+
+    code = "invalid"
+
+
+class ConflictError(InvalidInputError):
+    """An id or a name is taken by something else."""
+
+    code = "conflict"
+
+
+class NotFoundError(DispatchError, LookupError):
+    """A task, a session, an input or a team is unknown or expired."""
+
+    code = "not_found"
+
+
+class StillRunningError(DispatchError):
+    """The task has no output yet."""
+
+    code = "still_running"
+
+
+class LimitError(DispatchError):
+    """`maxDepth`, `maxMembers` or the size of a mailbox would be passed."""
+
+    code = "limit"
+
+
+class UnavailableError(DispatchError, ConnectionError):
+    """Redis cannot be reached."""
+
+    code = "unavailable"
+
+
+class StoreFullError(DispatchError):
+    """Redis is at its memory cap, and takes no new work until retention frees some."""
+
+    code = "store_full"
+
+
+class ClaimLostError(DispatchError):
+    """The running task was stopped or given to another worker, so it may do no more."""
+
+    code = "claim_lost"
+
+
+class QueueFullError(DispatchError):
+    """`depth` tasks wait on `model`, and `limit` may. Try again in `retry_after` milliseconds."""
+
+    code = "queue_full"
+
+    def __init__(self, message: str, depth: int = 0, limit: int = 0, retry_after: int = 0, model: str = "") -> None:
+        super().__init__(message)
+        self.depth = depth
+        self.limit = limit
+        self.retry_after = retry_after
+        self.model = model
+
+
+class TaskFailedError(DispatchError):
+    """A task did not complete. A runner raises it to end its task as `error`, with this code and message."""
+
+    code = "failed"
+
+    def __init__(self, message: str, code: str | None = None, task: Task | None = None) -> None:
+        super().__init__(message)
+        self.code = code or self.code
+        self.task = task
+
+
+class WaiterTimeoutError(TaskFailedError, TimeoutError):
+    """The task did not start in time."""
+
+    code = "waiter_timeout"
+
+
+class BudgetExceededError(TaskFailedError):
+    """A budget has no room for the task or for its next call."""
+
+    code = "budget_exceeded"

@@ -1,0 +1,21 @@
+"""Fixed bounds on input and output. The Redis functions are given the same numbers."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+MAX_PROMPT_BYTES = MIB
+MAX_INPUT_BYTES = 32 * MIB
+MAX_OUTPUT_BYTES = 32 * MIB
+MAX_ROLE_BYTES = MIB
+MAX_MESSAGE_BYTES = 64 * KIB
+MAX_SCHEMA_BYTES = 64 * KIB
+MAX_ID_CHARS = 200
+MAX_DESCRIPTION_BYTES = 4 * KIB
+MAX_PRIORITY = 1000  # either sign: a queue score shares its 53 exact bits with a sequence number
+MAX_INPUTS = 1000  # of one task
+MAX_DEPENDENCIES = 256  # of one task
+MAX_UNREAD_MESSAGES = 100  # of one task
+MAX_STAGES = 8
+MAX_ITEMS = 100_000
+
+PAGE_CHARS = 16_000

@@ -1,0 +1,1 @@
+"""What runs tasks: the arq worker, its lease, the runners and the sweeper."""
