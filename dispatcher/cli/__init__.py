@@ -1,0 +1,105 @@
+"""The `dispatcher` command: which module holds each command, and how an error becomes a line and an exit code."""
+
+from __future__ import annotations
+
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from dispatcher.errors import ConfigError, DispatchError, InvalidInputError, NotFoundError, UnavailableError
+from dispatcher.text import one_line
+
+# Heading in the help -> command -> "module:name" of its function, or of a Typer with subcommands.
+COMMANDS = {
+    "Run work": {
+        "init": "init:init",
+        "run": "producer:run",
+        "map": "map:map_items",
+        "ask": "ask:ask",
+    },
+    "Run a fleet": {
+        "up": "fleet:up",
+        "worker": "fleet:worker",
+        "sweeper": "fleet:sweeper",
+        "serve": "serve:serve",
+        "mcp": "mcp:mcp",
+        "config": "config:app",
+    },
+    "Work with tasks": {
+        "submit": "producer:submit",
+        "wait": "producer:wait",
+        "output": "producer:output",
+        "cancel": "producer:cancel",
+        "interrupt": "producer:interrupt",
+        "send": "producer:send",
+        "budget": "usage:budget",
+        "team": "team:app",
+    },
+    "Look inside": {
+        "status": "status:status",
+        "tasks": "tasks:tasks",
+        "show": "tasks:show",
+        "usage": "usage:usage",
+        "doctor": "doctor:doctor",
+        "health": "doctor:health",
+    },
+}
+
+_USAGE_ERRORS = (ConfigError, InvalidInputError, NotFoundError, UnavailableError)
+
+
+def main() -> None:
+    """Exit with 0 on success, 1 when work did not complete or was turned away, 2 for bad usage or configuration."""
+    try:
+        code = build_app(sys.argv[1] if sys.argv[1:] else None)(
+            sys.argv[1:] or ["--help"], prog_name="dispatcher", standalone_mode=False
+        )
+    except DispatchError as error:
+        code = _report(str(error), 2 if isinstance(error, _USAGE_ERRORS) else 1)
+    except typer.TyperException as error:
+        code = _report(error.format_message(), error.exit_code)
+    except OSError as error:  # such as a full disk, or a folder that cannot be written
+        code = _report(str(error), 2)
+    except (KeyboardInterrupt, typer.Abort):
+        code = 130
+    sys.exit(code)
+
+
+def build_app(wanted: str | None = None) -> typer.Typer:
+    """The app with only the command `wanted`, which keeps start-up short; with all of them if there is no such one."""
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    known = any(wanted in commands for commands in COMMANDS.values())
+    for heading, commands in COMMANDS.items():
+        for name, place in commands.items():
+            if known and name != wanted:
+                continue
+            module, _, attribute = place.partition(":")
+            target = getattr(import_module(f"{__name__}.{module}"), attribute)
+            if isinstance(target, typer.Typer):
+                app.add_typer(target, name=name, rich_help_panel=heading)
+            else:
+                app.command(name, rich_help_panel=heading)(target)
+    return app
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(version("agent-dispatcher"))
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Run LLM sub-agent tasks on many workers, under limits and budgets that hold for the whole fleet."""
+
+
+def _report(message: str, code: int) -> int:
+    if message:  # typer raises an empty error after it has printed a group's help
+        print(f"error: {one_line(message)}", file=sys.stderr)
+    return code

@@ -1,0 +1,83 @@
+"""What every command is made from: the shared options, and an event loop that signals end cleanly."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import os
+import signal
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+import uvloop
+
+from dispatcher.logs import configure_logging
+
+
+def _shared(name: str, metavar: str | None, text: str, envvar: str | None = None) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, envvar=envvar, rich_help_panel="Shared options")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that every command takes."""
+
+    role: Annotated[Path, _shared("--role", "PATH", "The role file.")] = Path("role.yaml")
+    redis_url: Annotated[
+        str | None,
+        _shared("--redis-url", "URL", "The fleet's Redis. Default: local mode.", "ROLEBOX_DISPATCH_REDIS_URL"),
+    ] = None
+    namespace: Annotated[str, _shared("--namespace", "NAME", "The prefix of the fleet's keys.")] = "dispatch"
+    model: Annotated[str | None, _shared("--model", "PROVIDER/MODEL", "Use this in place of the role's model.")] = None
+    workspace: Annotated[
+        Path | None, _shared("--workspace", "PATH", "Where tasks work and state is kept. Default: the role's folder.")
+    ] = None
+    json: Annotated[bool, _shared("--json", None, "Print JSON.")] = False
+
+    @property
+    def folder(self) -> Path:
+        """The workspace in force."""
+        return (self.workspace or self.role.parent).resolve()
+
+
+def command(function: Callable[..., Any]) -> Callable[..., None]:
+    """Make a typer command of `function(options: Options, ...)`, which may be async."""
+    shared = inspect.signature(Options, eval_str=True).parameters
+    own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+
+    @functools.wraps(function)
+    def call(**values: Any) -> None:
+        configure_logging(os.environ.get("ROLEBOX_LOG_LEVEL") or "warning")
+        options = Options(**{name: values.pop(name) for name in shared})
+        result = function(options, **values)
+        if inspect.iscoroutine(result):
+            uvloop.run(_until_signalled(result))
+
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return call
+
+
+async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:
+    """Turn a signal into a cancellation, so that the command's `finally` blocks run."""
+    task = asyncio.ensure_future(work)
+    received: list[int] = []
+
+    def stop(number: int) -> None:
+        received.append(number)
+        task.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            asyncio.get_running_loop().add_signal_handler(number, stop, number)
+    try:
+        await task
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        raise typer.Exit(128 + received[0]) from None

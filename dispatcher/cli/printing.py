@@ -1,0 +1,41 @@
+"""Results go to stdout, and everything else to stderr. No text can drive the terminal."""
+
+from __future__ import annotations
+
+import json
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+from pydantic_core import to_jsonable_python
+
+from dispatcher.text import one_line, printable
+
+
+def print_result(text: str, end: str = "\n") -> None:
+    """A task's text: unchanged for a pipe or a file, harmless for a terminal. `end` is added only if it is missing."""
+    print(printable(text) if sys.stdout.isatty() else text, end="" if text.endswith(end) else end, flush=True)
+
+
+def print_json(value: object) -> None:
+    """One line of JSON. `value` may hold dataclasses, pydantic models, enums and paths."""
+    print(json.dumps(value, default=to_jsonable_python), flush=True)
+
+
+def note(message: str) -> None:
+    """One line for the person at the terminal."""
+    print(one_line(message), file=sys.stderr, flush=True)
+
+
+def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
+    """Aligned columns, one line a row and never cut, so that an id can be copied and `grep` works."""
+    lines = [["-" if cell is None else one_line(str(cell)) for cell in row] for row in (header, *rows) if row]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join(cell + " " * (width - _width(cell)) for cell, width in zip(line, widths, strict=True)).rstrip()
+        for line in lines
+    )
+
+
+def _width(text: str) -> int:
+    return len(text) + sum(unicodedata.east_asian_width(character) in "WF" for character in text)
