@@ -1,0 +1,40 @@
+"""Settings and roles: what role.yaml and the environment say, and what is in force for a fleet."""
+
+from dispatcher.config.environment import metrics_enabled, namespace_from_env, redis_url_from_env, variable_for
+from dispatcher.config.fleet import FleetConfig, Pool
+from dispatcher.config.loader import load_role
+from dispatcher.config.presets import PRESETS
+from dispatcher.config.problems import SettingError
+from dispatcher.config.published import BATCH, DELEGATE, PLANNER, Published, PublishedSubagent, as_text, subagent_id
+from dispatcher.config.role import DEFAULT_MODEL, McpServer, ModelConfig, Price, Role, Subagent
+from dispatcher.config.settings import ModelLimits, PlannerSettings, Settings
+from dispatcher.config.values import EFFORTS
+
+__all__ = [
+    "BATCH",
+    "DEFAULT_MODEL",
+    "DELEGATE",
+    "EFFORTS",
+    "PLANNER",
+    "PRESETS",
+    "FleetConfig",
+    "McpServer",
+    "ModelConfig",
+    "ModelLimits",
+    "PlannerSettings",
+    "Pool",
+    "Price",
+    "Published",
+    "PublishedSubagent",
+    "Role",
+    "SettingError",
+    "Settings",
+    "Subagent",
+    "as_text",
+    "load_role",
+    "metrics_enabled",
+    "namespace_from_env",
+    "redis_url_from_env",
+    "subagent_id",
+    "variable_for",
+]

@@ -1,0 +1,201 @@
+"""The agents of a role: its tree of subagents, what they inherit, and their ids."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dispatcher.config.document import read_bounded, read_document, with_variables
+from dispatcher.config.problems import Model, nearest, plain, unknown, validated
+from dispatcher.config.published import PLANNER, Kind, subagent_id
+from dispatcher.config.role import DEFAULT_MODEL, Command, Subagent
+from dispatcher.config.settings import Settings
+from dispatcher.config.values import Effort, Flag, Name, OptionalKey, ToolNames, real, tool_name
+from dispatcher.errors import ConfigError
+from dispatcher.limits import MAX_ID_CHARS
+
+MAX_SUBAGENTS = 1000
+MAX_LEVELS = 8
+
+ROLE_BLOCKS = ("dispatch", "models", "mcp")
+_INHERITED = ("model", "temperature", "top_p", "permission", "tools")
+_RESPELLED = {"reasoning_effort": "reasoningEffort", "promptFile": "prompt_file", "topP": "top_p"}
+_ROLEBOX_LOOKALIKES = ("mode",)  # keys of rolebox that are no slip for one of ours
+
+
+def _handler(text: str) -> str:
+    if not re.fullmatch(r"(.+\.py|\w+(\.\w+)*):\w+(\.\w+)*", text):
+        raise ValueError("must be written handlers.py:function or package.module:function")
+    return text
+
+
+class _Permission(Model):
+    allow: ToolNames = ()
+    deny: ToolNames = ()
+
+
+class _Entry(Model):
+    """What the role, or one subagent, says about itself."""
+
+    name: Name
+    description: str = ""
+    prompt: str = ""
+    prompt_file: str | None = Field(default=None, alias="prompt_file")
+    model: OptionalKey = None
+    temperature: Annotated[float, BeforeValidator(real("0", 2))] | None = None
+    top_p: Annotated[float, BeforeValidator(real("0", 1))] | None = Field(default=None, alias="top_p")
+    reasoning_effort: Effort = None
+    permission: _Permission | None = None
+    tools: dict[Annotated[str, AfterValidator(tool_name)], Flag] | None = None
+    handler: Annotated[str, AfterValidator(_handler)] | None = None
+    command: Command | None = None
+
+    @model_validator(mode="after")
+    def _one_runner(self) -> Self:
+        if self.handler and self.command:
+            raise ValueError("has both a handler and a command; keep one")
+        return self
+
+    @property
+    def kind(self) -> Kind:
+        return "handler" if self.handler else "command" if self.command else "agent"
+
+
+@dataclass(frozen=True)
+class _Node:
+    chain: tuple[str, ...]  # the short ids from the role down
+    entry: _Entry
+
+    @property
+    def spellings(self) -> list[str]:
+        """From the short id to the whole chain."""
+        return ["--".join(self.chain[-length:]) for length in range(1, len(self.chain) + 1)]
+
+
+class AgentTree:
+    """Reads the role's own entry and every subagent, inline or in `subagents/*/role.yaml`."""
+
+    def __init__(self, document: dict[str, Any], path: Path, model: str | None, env: Mapping[str, str]) -> None:
+        self.ignored_keys: list[str] = []
+        self.subagents: dict[str, Subagent] = {}
+        self.aliases: dict[str, tuple[str, ...]] = {}
+        self._path, self._model, self._env = path, model, env
+        self._nodes: dict[str, _Node] = {}
+
+        own = {key: value for key, value in document.items() if key not in ROLE_BLOCKS}
+        root = self._read(own | {"name": own.get("name") or "role"}, path, f"{plain(path)}: ", None)
+        self.planner = _subagent(PLANNER, root.entry)
+        self.planner_model = root.entry.model
+        self._read_children(own, path, root, folders=True)
+        self._give_ids()
+
+    def _read_children(self, data: dict[str, Any], path: Path, parent: _Node, *, folders: bool) -> None:
+        within = "".join(f"subagent {name}: " for name in parent.chain[-1:] if not folders)
+        inline = data.get("subagents") or []
+        if not isinstance(inline, list):
+            raise ConfigError(f"{plain(path)}: {within}subagents must be a list, each item starting with `- name:`")
+        for number, child in enumerate(inline, 1):
+            name = child.get("name") if isinstance(child, dict) else None
+            self._add(child, path, f"{plain(path)}: {within}subagent {plain(name or number)}: ", parent, folders=False)
+        if folders:
+            for file in sorted(path.parent.glob("subagents/*/role.yaml")):
+                self._add(read_document(file), file, f"{plain(file)}: ", parent, folders=True)
+
+    def _add(self, data: Any, path: Path, where: str, parent: _Node, *, folders: bool) -> None:
+        if not isinstance(data, dict):
+            raise ConfigError(f"{where}must be a mapping with a name")
+        if len(self._nodes) >= MAX_SUBAGENTS or len(parent.chain) > MAX_LEVELS:
+            raise ConfigError(f"{where}a role may have {MAX_SUBAGENTS} subagents, nested {MAX_LEVELS} deep")
+        node = self._read(data, path, where, parent)
+        if node.spellings[-1] in self._nodes:
+            raise ConfigError(f"{where}another subagent beside it has the id {node.chain[-1]}; rename one")
+        self._nodes[node.spellings[-1]] = node
+        self._read_children(data, path, node, folders=folders)
+
+    def _read(self, data: dict[str, Any], path: Path, where: str, parent: _Node | None) -> _Node:
+        fields, ignored = self._fields(data, where)
+        if isinstance(permission := fields.get("permission"), dict):
+            fields["permission"] = validated(_Permission, permission, f"{where}permission: ")
+        entry = validated(_Entry, fields, where)
+        short = subagent_id(entry.name)
+        if short.startswith("@"):
+            raise ConfigError(f"{where}a name cannot start with @")
+        if parent is None and entry.kind != "agent":
+            raise ConfigError(f"{where}{entry.kind} belongs to a subagent, under `subagents:`")
+
+        changes = {key: getattr(parent.entry, key) for key in _INHERITED if parent and getattr(entry, key) is None}
+        if self._model and entry.kind == "agent":
+            changes["model"] = self._model
+        if entry.prompt_file:
+            changes["prompt"] = _read_prompt(path.parent / entry.prompt_file, where)
+        if entry.handler and path != self._path and re.match(r"[^/].*\.py:", entry.handler):
+            changes["handler"] = f"{os.path.relpath(path.parent, self._path.parent)}/{entry.handler}"
+
+        chain = (*parent.chain, short) if parent else (short,)
+        self.ignored_keys += [f"{'--'.join(chain[1:])}.{key}" if parent else key for key in ignored]
+        return _Node(chain, entry.model_copy(update=changes))
+
+    def _fields(self, data: dict[str, Any], where: str) -> tuple[dict[str, Any], list[str]]:
+        """The keys that are read, and those that are passed over. A slip must not pass for the second kind."""
+        known = _Entry.keys_in_files()
+        fields, ignored = {}, []
+        for written, value in data.items():
+            key = _RESPELLED.get(written, written)
+            if key in fields:
+                raise ConfigError(f"{where}the key {key} is repeated")
+            if key in known:
+                if value not in (None, ""):
+                    fields[key] = with_variables(value, self._env, f"{where}{key}")
+            elif key in ROLE_BLOCKS:
+                raise ConfigError(f"{where}{key} belongs at the top of the main role.yaml")
+            elif key in ("preset", *Settings.keys_in_files()):
+                raise ConfigError(f"{where}{key} is a setting: put it under `dispatch:`, indented")
+            elif key != "subagents":
+                if key not in _ROLEBOX_LOOKALIKES and (meant := nearest(key, [*known, *ROLE_BLOCKS, "subagents"], 0.8)):
+                    raise unknown(where, key, [meant])
+                ignored.append(plain(key))
+        return fields, ignored
+
+    def _give_ids(self) -> None:
+        uses = Counter(spelling for node in self._nodes.values() for spelling in node.spellings)
+        for whole, node in self._nodes.items():
+            id = next((spelling for spelling in node.spellings if uses[spelling] == 1), whole)
+            if len(id) > MAX_ID_CHARS:
+                raise ConfigError(f"{plain(self._path)}: the id {plain(id)} is longer than {MAX_ID_CHARS} characters")
+            self.subagents[id] = _subagent(id, node.entry)
+            self.aliases[id] = tuple(spelling for spelling in node.spellings if spelling != id)
+
+
+def _read_prompt(path: Path, where: str) -> str:
+    try:
+        return read_bounded(path).decode("utf-8-sig").replace("\r\n", "\n")
+    except ConfigError as error:
+        raise ConfigError(f"{where}prompt_file: {error}") from None
+    except ValueError:
+        raise ConfigError(f"{where}prompt_file: {plain(path)} is not UTF-8 text") from None
+
+
+def _subagent(id: str, entry: _Entry) -> Subagent:
+    permission, tools = entry.permission or _Permission(), entry.tools or {}
+    return Subagent(
+        id=id,
+        name=entry.name,
+        description=entry.description.strip(),
+        kind=entry.kind,
+        model=entry.model or DEFAULT_MODEL,
+        prompt=entry.prompt,
+        handler=entry.handler,
+        command=entry.command,
+        temperature=entry.temperature,
+        top_p=entry.top_p,
+        reasoning_effort=entry.reasoning_effort,
+        allowed=frozenset(name.lower() for name in (*permission.allow, *(name for name in tools if tools[name]))),
+        denied=frozenset(name.lower() for name in (*permission.deny, *(name for name in tools if not tools[name]))),
+    )

@@ -1,0 +1,48 @@
+"""Named starting points for the `dispatch:` block. docs/presets.md is tested against this file."""
+
+PRESETS: dict[str, dict[str, int | float]] = {
+    "conservative": {
+        "maxConcurrent": 3,
+        "syncReservedSlots": 0,
+        "maxQueueDepth": 5,
+        "maxActivePerParent": 2,
+        "maxInputTokensPerRequest": 50_000,
+        "maxOutputTokensPerRequest": 25_000,
+        "maxCostPerRequest": 0.15,
+        "budgetSampleIntervalMs": 10_000,
+        "backgroundStaleTimeoutMs": 300_000,
+    },
+    "throughput": {
+        "maxConcurrent": 16,
+        "syncReservedSlots": 2,
+        "maxQueueDepth": 30,
+        "maxActivePerParent": 6,
+        "maxInputTokensPerRequest": 500_000,
+        "maxOutputTokensPerRequest": 200_000,
+        "maxCostPerRequest": 2.0,
+        "budgetSampleIntervalMs": 60_000,
+        "backpressureMaxRetries": 10,
+        "backpressureMaxDelayMs": 120_000,
+    },
+    "interactive": {
+        "maxConcurrent": 8,
+        "syncReservedSlots": 3,
+        "maxQueueDepth": 10,
+        "maxActivePerParent": 4,
+        "syncAcquireTimeoutMs": 30_000,
+        "syncPromptTimeoutMs": 300_000,
+    },
+    "safety-first": {
+        "maxConcurrent": 6,
+        "syncReservedSlots": 1,
+        "maxQueueDepth": 8,
+        "maxActivePerParent": 2,
+        "maxInputTokensPerRequest": 100_000,
+        "maxCostPerRequest": 0.3,
+        "maxCostPerSession": 0.1,
+        "budgetSampleIntervalMs": 15_000,
+        "backpressureMaxRetries": 3,
+        "backpressureMaxDelayMs": 30_000,
+        "retryAfterMs": 60_000,
+    },
+}

@@ -1,0 +1,123 @@
+"""A loaded role: all that a worker needs, prompts, code and endpoints included."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from decimal import Decimal
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Self
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from dispatcher.config.problems import Model
+from dispatcher.config.published import Kind, Published
+from dispatcher.config.settings import ModelLimits, Settings
+from dispatcher.config.values import MAX_COST, EffortName, Limit, optional, real
+
+DEFAULT_MODEL = "default"
+
+
+# Neither of these checks repeats the value: it may be a key that was put in the wrong place.
+def _http_url(text: str) -> str:
+    try:
+        parts = urlsplit(text.strip())
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError("must be a URL that starts with http:// or https://")
+    return text.strip()
+
+
+def _variable_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise ValueError("must be the name of a variable, such as LOCAL_KEY, and not the key itself")
+    return text
+
+
+Url = Annotated[str, AfterValidator(_http_url)]
+Command = Annotated[tuple[str, ...], Field(min_length=1)]
+_rate = real("0", MAX_COST)
+
+
+class Price(Model):
+    """USD for a million tokens."""
+
+    input: Annotated[Decimal, BeforeValidator(_rate)]
+    output: Annotated[Decimal, BeforeValidator(_rate)]
+    cache_read: Annotated[Decimal | None, BeforeValidator(optional(_rate))] = None
+    cache_write: Annotated[Decimal | None, BeforeValidator(optional(_rate))] = None
+
+
+class ModelConfig(ModelLimits):
+    """One entry of `models:`."""
+
+    base_url: Url | None = Field(default=None, repr=False)
+    api_key_env: Annotated[str, AfterValidator(_variable_name)] | None = None
+    price: Price | None = None
+    max_output_tokens: Limit = None
+
+
+class McpServer(Model):
+    """One entry of `mcp:`."""
+
+    command: Command | None = Field(default=None, repr=False)
+    env: dict[str, str] = Field(default={}, repr=False)
+    url: Url | None = Field(default=None, repr=False)
+
+    @model_validator(mode="after")
+    def _one_way_to_reach_it(self) -> Self:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("needs either a command or a url")
+        if self.url and self.env:
+            raise ValueError("env goes with a command, not with a url")
+        return self
+
+
+@dataclass(frozen=True)
+class Subagent:
+    id: str
+    name: str
+    description: str = ""
+    kind: Kind = "agent"
+    model: str = DEFAULT_MODEL
+    prompt: str = field(default="", repr=False)
+    handler: str | None = None  # FILE.py:function, relative to the role's folder, or package.module:function
+    command: tuple[str, ...] | None = field(default=None, repr=False)
+    temperature: float | None = None
+    top_p: float | None = None
+    reasoning_effort: EffortName | None = None
+    allowed: frozenset[str] = frozenset()  # tool names and patterns, in lower case
+    denied: frozenset[str] = frozenset()
+
+    def allows(self, tool: str, *, default: bool) -> bool:
+        """Whether the role lets this agent use `tool`; `default` where it does not say.
+
+        A deny wins. An allow list adds tools and takes none away; a lone `*` stands for every tool that is not named,
+        so `deny: ["*"]` makes the allow list the only tools.
+        """
+        for rules, answer in ((self.denied, False), (self.allowed, True)):
+            if any(fnmatchcase(tool.lower(), rule) for rule in rules - {"*"}):
+                return answer
+        return "*" not in self.denied and ("*" in self.allowed or default)
+
+
+@dataclass(frozen=True)
+class Role:
+    name: str
+    description: str
+    path: Path
+    planner: Subagent
+    subagents: dict[str, Subagent]
+    models: dict[str, ModelConfig]
+    mcp: dict[str, McpServer]
+    settings: Settings
+    ignored_keys: tuple[str, ...]
+    published: Published
+
+    @property
+    def folder(self) -> Path:
+        return self.path.parent

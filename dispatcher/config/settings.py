@@ -1,0 +1,120 @@
+"""Every setting, with its default and its bounds. docs/configuration.md is tested against this file."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from dispatcher.config.problems import Model
+from dispatcher.config.values import (
+    CostLimit,
+    Count,
+    Effort,
+    Flag,
+    Limit,
+    OptionalCount,
+    OptionalKey,
+    Positive,
+    ToolNames,
+    or_no_limit,
+    whole,
+)
+
+
+class Settings(Model):
+    """The `dispatch:` block. A limit of None is no limit."""
+
+    # Slots and the queue
+    max_concurrent: Positive = Field(default=5, description="Tasks that may hold a slot of one model at once.")
+    sync_reserved_slots: Count = Field(default=1, description="Slots of each model that background tasks leave free.")
+    max_queue_depth: Count = Field(default=10, description="Background tasks that may wait for one model.")
+    max_active_per_parent: Positive = Field(default=3, description="Background tasks of one parent on one model.")
+    waiter_ttl_ms: Positive = Field(default=300_000, description="How long a task may wait to start.")
+    waiter_sweep_interval_ms: Positive = Field(default=60_000, description="How often expired waiters are ended.")
+    retry_after_ms: Positive = Field(
+        default=30_000, description="First delay at a full queue, and the longest between tries of a model call."
+    )
+    backpressure_max_retries: Count = Field(default=5, description="Timed retries at a full queue before giving up.")
+    backpressure_max_delay_ms: Positive = Field(default=60_000, description="Longest delay at a full queue.")
+
+    # Budgets
+    max_total_sessions_per_request: Limit = Field(default=None, description="Sessions that one request may start.")
+    max_input_tokens_per_request: Limit = Field(default=None, description="Input tokens of a request's whole tree.")
+    max_output_tokens_per_request: Limit = Field(default=None, description="Output tokens of a request's whole tree.")
+    max_cost_per_request: CostLimit = Field(default=None, description="USD that a request's whole tree may spend.")
+    max_input_tokens_per_session: Limit = Field(default=None, description="Input tokens of one conversation.")
+    max_cost_per_session: CostLimit = Field(default=None, description="USD that one conversation may spend.")
+    budget_sample_interval_ms: Positive = Field(
+        default=30_000, description="How often usage that is reported after the fact is checked against budgets."
+    )
+
+    # Time-outs and recovery
+    background_stale_timeout_ms: Positive = Field(
+        default=900_000, description="How long a background task may go without progress."
+    )
+    sync_acquire_timeout_ms: Positive = Field(default=120_000, description="How long a sync task may wait to start.")
+    sync_prompt_timeout_ms: Positive = Field(default=600_000, description="How long a sync task may run.")
+    watchdog_interval_ms: Positive = Field(
+        default=15_000, description="How often a worker reconciles its tasks with Redis."
+    )
+    global_sweep_interval_ms: Positive = Field(
+        default=30_000, description="How often the sweeper checks every slot holder."
+    )
+    idle_debounce_ms: Count = Field(default=1500, description="Silence after which an inferred end counts.")
+    lease_ms: Annotated[int, BeforeValidator(whole(200))] = Field(
+        default=10_000, description="How long a silent worker keeps its tasks (200 or more)."
+    )
+    max_attempts: Positive = Field(default=3, description="Times a task may start when its workers die.")
+    max_depth: Positive = Field(default=3, description="How deep tasks may nest.")
+    max_steps: Positive = Field(default=200, description="Model calls that one task may make.")
+
+    # Results
+    materialize_timeout_ms: Positive = Field(default=10_000, description="Time to write a long result to its file.")
+    result_retention_ms: Positive = Field(default=3_600_000, description="How long a result is kept once read.")
+    unread_retention_ms: Positive = Field(
+        default=604_800_000, description="How long an unread result, or an idle request, is kept."
+    )
+    orphan_retention_ms: Positive = Field(
+        default=86_400_000, description="Age at which a result file whose task is gone is deleted."
+    )
+
+    # The planner and supervision
+    planner_only: Flag = Field(default=True, description="Deny the planner every working tool, so that it hands out.")
+    denied_tools: ToolNames = Field(default=(), description="Further tools that `plannerOnly` denies.")
+    allowed_tools: ToolNames = Field(default=(), description="Tools that the planner keeps despite `plannerOnly`.")
+    worker_provider: OptionalKey = Field(default=None, description="Provider of delegated, unnamed subagents.")
+    worker_model: OptionalKey = Field(default=None, description="Model of delegated, unnamed subagents.")
+    worker_reasoning_effort: Effort = Field(default=None, description="Reasoning effort of delegated subagents.")
+    supervise_enabled: Flag = Field(default=True, description="Tell a parent about its long-running children.")
+    supervise_interval_seconds: Annotated[int, BeforeValidator(whole(10, 86_400))] = Field(
+        default=600, description="Time between supervision notices (10 to 86400)."
+    )
+    supervise_max_notices_per_child: Annotated[int, BeforeValidator(or_no_limit(whole(0, 20), 0))] = Field(
+        default=3, description="Notices about one child (up to 20; 0 for no limit)."
+    )
+    supervise_notify_on_no_progress: Flag = Field(default=False, description="Also report a child with nothing new.")
+
+    # Teams
+    max_members: Positive = Field(default=8, description="Members of one team.")
+    max_concurrent_members: Count = Field(
+        default=0, description="Members of one team that work at once (0 for no limit)."
+    )
+
+
+class ModelLimits(Model):
+    """One model's own limits. None leaves a pool limit to the general setting, and a rate unlimited."""
+
+    max_concurrent: Limit = Field(default=None, description="Tasks that may hold a slot of this model at once.")
+    sync_reserved_slots: OptionalCount = Field(default=None, description="Slots that background tasks leave free.")
+    max_queue_depth: OptionalCount = Field(default=None, description="Background tasks that may wait for this model.")
+    max_active_per_parent: Limit = Field(default=None, description="Background tasks of one parent on this model.")
+    requests_per_minute: Limit = Field(default=None, description="Calls a minute, for the whole fleet.")
+    tokens_per_minute: Limit = Field(default=None, description="Tokens a minute, for the whole fleet.")
+
+
+class PlannerSettings(Model):
+    """The role's own `model` and `reasoningEffort`, under the names that live values give them."""
+
+    planner_model: OptionalKey = Field(default=None, description="Model of the planner.")
+    planner_reasoning_effort: Effort = Field(default=None, description="Reasoning effort of the planner.")
