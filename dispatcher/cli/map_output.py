@@ -1,0 +1,218 @@
+"""The output file of `dispatcher map`, which is also what a rerun resumes from.
+
+The file is only ever replaced whole, so it is valid JSON Lines in input order at every moment. Between two
+rewrites each finished step is appended to a journal beside it, which outlasts SIGKILL.
+
+An output is known by a digest of all that led to it: the item, the bytes of its files, and the stages so far. So a
+changed file or prompt is run again from that point, and a moved item is not.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Self
+
+from dispatcher.errors import InvalidInputError
+from dispatcher.pipeline import Item, Stage
+
+_FINGERPRINT = re.compile(r"[0-9a-f]{16}(\.[0-9a-f]{16})*")  # which item it is, then one digest for each output
+
+
+def own_files(path: Path) -> list[Path]:
+    """The output file; its journal; the next version while it is written; the last one that a rerun took from."""
+    path = Path(os.path.realpath(path))
+    return [path, *(path.with_name(f".{path.name}.{suffix}") for suffix in ("journal", "next", "old"))]
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    # A lone surrogate comes out as its JSON escape. Some readers would end a line at the other three.
+    text = json.dumps(record, ensure_ascii=False, default=str)
+    text = re.sub("[\x85\u2028\u2029]", lambda match: f"\\u{ord(match[0]):04x}", text)
+    return text.encode(errors="backslashreplace") + b"\n"
+
+
+class OutputFile:
+    """Inside its `with` block, `outputs[i]` holds what item i has finished, in this run or an earlier one."""
+
+    def __init__(self, path: Path, items: Sequence[Item], stages: Sequence[Stage], *, fresh: bool = False) -> None:
+        if path.exists() and not path.is_file():
+            raise InvalidInputError(f"--out {path} is not a regular file")
+        self.path, self._journal_path, self._next_path, self.backup = own_files(path)
+        self.items, self.stages, self._fresh = items, stages, fresh
+        self.outputs: list[list[Any]] = [[] for _ in items]
+        self.errors: dict[int, dict[str, Any]] = {}
+        self.discarded = 0  # outputs of an earlier run that no longer apply
+        self.batch: dict[str, Any] | None = None  # what `note_batch` was told by a run that did not get to end it
+        self._fingerprints = list(self._fingerprint_items())
+        self.job = _digest(self._fingerprints)
+        self._next_save = 0.0
+
+    def __enter__(self) -> Self:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._journal = self._journal_path.open("a+b")
+        try:
+            fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._journal.close()
+            raise InvalidInputError(f"another `dispatcher map` is writing {self.path}") from None
+        try:
+            self._resume()
+            self.save()
+        except BaseException:
+            self._close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.save()
+        finally:
+            self._close()
+
+    def unfinished(self) -> dict[int, Item]:
+        """The items that have stages left, by index, each with the outputs it has."""
+        return {
+            index: replace(self.items[index], outputs=tuple(outputs))
+            for index, outputs in enumerate(self.outputs)
+            if len(outputs) < len(self.stages)
+        }
+
+    def add_output(self, index: int, stage: int, output: Any) -> None:
+        if stage == len(self.outputs[index]):  # a batch that is picked up again tells of its earlier steps too
+            self.outputs[index].append(output)
+            self.errors.pop(index, None)
+            self._append({"key": self._fingerprints[index].split(".")[stage + 1], "output": output})
+
+    def note_batch(self, batch: dict[str, Any] | None) -> None:
+        """Record which batch works on this file, so that a rerun can pick it up if this process is killed."""
+        self.batch = batch
+        self._append({"batch": batch})
+
+    def save_if_due(self) -> None:
+        if time.monotonic() >= self._next_save:
+            self.save()
+
+    def save(self) -> None:
+        started = time.monotonic()
+        with self._next_path.open("wb") as file:
+            if self.path.exists():
+                shutil.copymode(self.path, self._next_path)
+            file.writelines(_line(self._record(i)) for i, done in enumerate(self.outputs) if done or i in self.errors)
+            file.flush()
+            os.fsync(file.fileno())
+        self._next_path.replace(self.path)
+        self._journal.truncate(0)
+        if self.batch:
+            self.note_batch(self.batch)
+        # Saving takes at most a fiftieth of the time, however long the file grows.
+        self._next_save = time.monotonic() + max(1, 50 * (time.monotonic() - started))
+
+    def _record(self, index: int) -> dict[str, Any]:
+        outputs, error = self.outputs[index], self.errors.get(index)
+        complete = len(outputs) == len(self.stages)
+        earlier = outputs[:-1] if complete else outputs
+        return {
+            "index": index,
+            "item": self.items[index].value,
+            "state": "completed" if complete else "error" if error else "unfinished",
+            "result": outputs[-1] if complete else None,
+            "error": error,
+            **({"stages": {s.name: out for s, out in zip(self.stages, earlier, strict=False)}} if earlier else {}),
+            "fingerprint": ".".join(self._fingerprints[index].split(".")[: len(outputs) + 1]),
+        }
+
+    def _fingerprint_items(self) -> Iterator[str]:
+        stage_digests = [_digest(asdict(stage)) for stage in self.stages]
+        seen: Counter[str] = Counter()
+        for item in self.items:
+            identity = _digest(self.stages[0].subagent, item.value, item.inputs, item.cwd)
+            seen[identity] += 1  # equal items are separate samples
+            digests, last = [identity], _digest(identity, seen[identity], _contents(item))
+            for stage in stage_digests:
+                digests.append(last := _digest(last, stage))
+            yield ".".join(digests)
+
+    def _resume(self) -> None:
+        known: dict[str, Any] = {}
+        identities = set()
+        for identity, outputs in self._read_output():
+            known |= outputs
+            if outputs:
+                identities.add(identity)
+        if identities and not self._fresh and identities.isdisjoint(f.partition(".")[0] for f in self._fingerprints):
+            raise InvalidInputError(
+                f"{self.path} holds results for other items or another subagent; "
+                "choose another --out, or pass --fresh to replace them"
+            )
+        self._journal.seek(0)
+        for line in self._journal:
+            if line.endswith(b"\n"):  # the last may have been cut short
+                entry = json.loads(line)
+                if "batch" in entry:
+                    self.batch = entry["batch"]
+                else:
+                    known[entry["key"]] = entry["output"]
+        if not self._fresh:
+            for outputs_so_far, fingerprint in zip(self.outputs, self._fingerprints, strict=True):
+                for key in fingerprint.split(".")[1:]:
+                    if key not in known:
+                        break
+                    outputs_so_far.append(known.pop(key))
+        self.discarded = len(known)
+        if known and self.path.exists():
+            shutil.copy(self.path, self.backup)
+
+    def _read_output(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """For each line that an earlier run wrote: which item it is, and its outputs by digest."""
+        if not self.path.exists():
+            return
+        ours = False
+        with self.path.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                if not line.strip():
+                    continue
+                try:
+                    record = json.loads(line)
+                    if not _FINGERPRINT.fullmatch(record["fingerprint"]):
+                        raise ValueError
+                    identity, *keys = record["fingerprint"].split(".")
+                    outputs = [*record.get("stages", {}).values(), record["result"]]
+                except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+                    if ours and line.startswith(b'{"index": ') and not line.endswith(b"\n"):
+                        return  # a copy that was cut short: that item is run again
+                    raise InvalidInputError(
+                        f"{self.path}, line {number}: `dispatcher map` did not write this, so the file is left as it "
+                        "is; choose another --out"
+                    ) from None
+                ours = True
+                yield identity, dict(zip(keys, outputs, strict=False))
+
+    def _append(self, entry: dict[str, Any]) -> None:
+        self._journal.write(_line(entry))
+        self._journal.flush()
+
+    def _close(self) -> None:
+        if not os.fstat(self._journal.fileno()).st_size:
+            self._journal_path.unlink(missing_ok=True)
+        self._journal.close()
+
+
+def _contents(item: Item) -> list[str]:
+    digests = []
+    for given in item.inputs or ():
+        if isinstance(given, str | Path):
+            with open(given, "rb") as file:
+                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return digests

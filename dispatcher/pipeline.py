@@ -1,0 +1,153 @@
+"""The stages and items of a batch, and the prompt that a stage sends for an item."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any
+
+from dispatcher.errors import InvalidInputError
+from dispatcher.limits import MAX_PROMPT_BYTES, MAX_STAGES
+
+_STAGE_NAME = re.compile(r"\w(?:[\w -]{0,62}\w)?")
+_PLACEHOLDER = re.compile(r"\{([^{}.\n]++)((?:\.[^{}.\n]++)*+)\}")  # {root} or {root.field.field}
+
+
+@dataclass(frozen=True, slots=True)
+class Stage:
+    """What is done to every item. With no `subagent`, an unnamed agent does it on `workerModel`."""
+
+    name: str
+    subagent: str | None = None
+    prompt: str = ""
+    schema: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """`value` is what prompts see. `inputs` and `cwd` go to every step. `outputs` are those of stages already run."""
+
+    value: Any
+    inputs: Any = None
+    cwd: str | None = None
+    outputs: Sequence[Any] = ()
+
+    @classmethod
+    def of(cls, given: Any) -> "Item":
+        """An item from any JSON value. An object's `inputs` and `cwd` are taken out of it."""
+        if isinstance(given, Item):
+            return given
+        if not isinstance(given, Mapping) or not given.keys() & {"inputs", "cwd"}:
+            return cls(given)
+        value = dict(given)
+        inputs, cwd = value.pop("inputs", None), value.pop("cwd", None)
+        if cwd is not None and not isinstance(cwd, str) and not hasattr(cwd, "__fspath__"):
+            raise InvalidInputError("cwd must be the path of a folder")
+        return cls(value, inputs, str(cwd) if cwd else None)
+
+
+def parse_stages(given: Any) -> list[Stage]:
+    """Check a list of stages, each a `Stage` or an object with its fields."""
+    if not isinstance(given, list | tuple):
+        raise InvalidInputError('stages must be a list, such as [{"name": "review", "subagent": "reviewer"}]')
+    if not 1 <= len(given) <= MAX_STAGES:
+        raise InvalidInputError(f"a batch takes 1 to {MAX_STAGES} stages, not {len(given)}")
+    stages: list[Stage] = []
+    for number, entry in enumerate(given, 1):
+        try:
+            stage = _parse_stage(entry)
+            if any(stage.name == earlier.name for earlier in stages):
+                raise InvalidInputError(f"the name {stage.name!r} is taken by an earlier stage")
+        except InvalidInputError as error:
+            raise InvalidInputError(f"stage {number}: {error}") from None
+        stages.append(stage)
+    for index, stage in enumerate(stages):
+        unknown_yet = {later.name for later in stages[index + 1 :]} | (set() if index else {"previous"})
+        if early := _roots(stage.prompt) & unknown_yet:
+            raise InvalidInputError(f"stage {index + 1}: {{{min(early)}}} has no value yet when {stage.name!r} runs")
+    return stages
+
+
+def _parse_stage(entry: Any) -> Stage:
+    known = [field.name for field in fields(Stage)]
+    if isinstance(entry, Stage):
+        entry = {key: getattr(entry, key) for key in known}
+    if not isinstance(entry, Mapping):
+        raise InvalidInputError(f"expected an object with {', '.join(known)}")
+    for key, value in entry.items():
+        if key not in known:
+            raise InvalidInputError(f"unknown key {key!r}; {_suggest(str(key), known)}")
+        if key != "schema" and not isinstance(value, str | None):
+            raise InvalidInputError(f"{key} must be text")
+    name, prompt, schema = entry.get("name") or "", entry.get("prompt") or "", entry.get("schema")
+    if not _STAGE_NAME.fullmatch(name):
+        raise InvalidInputError("it needs a name of up to 64 letters, digits, dashes and spaces")
+    if name in ("item", "previous"):
+        raise InvalidInputError(f"the name {name!r} is kept for the placeholder {{{name}}}")
+    if len(prompt.encode(errors="replace")) > MAX_PROMPT_BYTES:
+        raise InvalidInputError(f"the prompt is over {MAX_PROMPT_BYTES:,} bytes; pass large text as inputs")
+    if not isinstance(schema, dict | None):
+        raise InvalidInputError("schema must be a JSON Schema object")
+    return Stage(name, entry.get("subagent") or None, prompt, schema)
+
+
+def render_prompt(stages: Sequence[Stage], item: Any, outputs: Sequence[Any]) -> str:
+    """The prompt of the stage that follows `outputs`.
+
+    Placeholders are replaced in one pass, so braces in an item or an output stay as they are. The item is appended
+    unless the prompt places it, and so are the earlier outputs. A prompt that is one placeholder gets nothing more.
+    """
+    template = stages[len(outputs)].prompt or ("" if outputs else "{item}")
+    earlier = {stage.name: output for stage, output in zip(stages, outputs, strict=False)}
+    values = {"item": item} | earlier | ({"previous": outputs[-1]} if outputs else {})
+    placed = _roots(template) & values.keys()
+    size = 0
+
+    def replace(match: re.Match[str]) -> str:
+        nonlocal size
+        if match[1] not in values:
+            return match[0]
+        text = _as_text(_look_up(values[match[1]], match[2], match[0]))
+        size += len(text)
+        if size > MAX_PROMPT_BYTES:  # checked as it grows: a placeholder can be repeated without end
+            raise InvalidInputError(f"the prompt is over {MAX_PROMPT_BYTES:,} bytes; pass large text as inputs")
+        return text
+
+    parts = [_PLACEHOLDER.sub(replace, template)]
+    if placed and _PLACEHOLDER.fullmatch(template.strip()):
+        return parts[0]
+    if "item" not in placed and item != {}:
+        parts.append(f"<item>\n{_as_text(item)}\n</item>")
+    if placed <= {"item"}:
+        parts += [f'<output stage="{name}">\n{_as_text(output)}\n</output>' for name, output in earlier.items()]
+    return "\n\n".join(filter(None, parts))
+
+
+def _roots(template: str) -> set[str]:
+    return {match[1] for match in _PLACEHOLDER.finditer(template)}
+
+
+def _look_up(value: Any, path: str, placeholder: str) -> Any:
+    if isinstance(value, Mapping) and path and path[1:] in value:
+        return value[path[1:]]  # a column may have a dot in its name
+    for key in path.split(".")[1:]:
+        if isinstance(value, Mapping):
+            if key not in value:
+                raise InvalidInputError(f"{placeholder}: there is no field {key!r}; {_suggest(key, list(value))}")
+            value = value[key]
+        elif isinstance(value, list | tuple) and key.isdecimal() and len(key) < 10 and int(key) < len(value):
+            value = value[int(key)]
+        else:
+            raise InvalidInputError(f"{placeholder}: {_as_text(value)[:40]!r} has no field {key!r}")
+    return value
+
+
+def _suggest(name: str, known: list[Any]) -> str:
+    names = [str(key) for key in known[:100]]
+    close = get_close_matches(name, names, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(names[:10]) or 'none'}"
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,80 @@
+import re
+
+import pytest
+
+from dispatcher.errors import InvalidInputError
+from dispatcher.pipeline import Item, parse_stages, render_prompt
+
+ITEM = {"title": "Crash", "First name": "Zoë", "a.b": "dotted", "tags": ["x", "y"]}
+
+
+def prompt_for(template, item=ITEM, outputs=()):
+    stages = [{"name": name} for name in ["draft", "check"][: len(outputs)]] + [{"name": "last", "prompt": template}]
+    return render_prompt(parse_stages(stages), item, outputs)
+
+
+def test_a_plain_prompt_is_followed_by_the_item_and_the_earlier_outputs():
+    assert prompt_for("Judge it.", "a.py", ["one", {"ok": True}]) == (
+        'Judge it.\n\n<item>\na.py\n</item>\n\n<output stage="draft">\none\n</output>\n\n'
+        '<output stage="check">\n{"ok": true}\n</output>'
+    )
+
+
+@pytest.mark.parametrize(
+    ("template", "item", "outputs", "expected"),
+    [
+        ("", {"n": "é"}, [], '{"n": "é"}'),
+        ("{item.title} by {item.First name}, {item.tags.1}, {item.a.b}", ITEM, [], "Crash by Zoë, y, dotted"),
+        ("{item}: {draft} / {previous.ok} / {check}", 7, ["one", {"ok": None}], '7: one / null / {"ok": null}'),
+        ("{previous}", "a", ["one"], "one"),
+        ("Shorten {previous}", "a", ["one"], "Shorten one\n\n<item>\na\n</item>"),
+        ("Look at {item}", "a", ["one"], 'Look at a\n\n<output stage="draft">\none\n</output>'),
+        ("Read the inputs.", {}, [], "Read the inputs."),
+        ('{"file": {item}} {} {other} {last} {{x}} {', "a", [], '{"file": a} {} {other} {last} {{x}} {'),
+        ("{item} {previous}", r"{previous} \1", ["{item}"], r"{previous} \1 {item}"),
+    ],
+)
+def test_placeholders_are_filled_once_and_other_braces_are_left(template, item, outputs, expected):
+    assert prompt_for(template, item, outputs) == expected
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{item.Title}", "no field 'Title'; did you mean 'title'?"),
+        ("{item.tags.2}", "has no field '2'"),
+        ("{item.title.__class__}", "has no field '__class__'"),
+        ("{item}" * 20_000, "over 1,048,576 bytes"),
+    ],
+    ids=["misspelt", "past the end", "attribute", "too long"],
+)
+def test_a_prompt_that_cannot_be_made_says_why(template, message):
+    with pytest.raises(InvalidInputError, match=re.escape(message)):
+        prompt_for(template)
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        ({"name": "a"}, "must be a list"),
+        ([], "1 to 8 stages, not 0"),
+        ([{"name": f"s{n}"} for n in range(9)], "1 to 8 stages, not 9"),
+        (["review"], "stage 1: expected an object"),
+        ([{"prompt": "x"}], "stage 1: it needs a name"),
+        ([{"name": "a.b"}], "stage 1: it needs a name"),
+        ([{"name": "item"}], "kept for the placeholder"),
+        ([{"name": "a"}, {"name": "a"}], "stage 2: the name 'a' is taken"),
+        ([{"name": "a", "promt": "x"}], "did you mean 'prompt'?"),
+        ([{"name": "a", "prompt": {"item": None}}], "prompt must be text"),
+        ([{"name": "a", "schema": "object"}], "JSON Schema object"),
+        ([{"name": "a", "prompt": "{previous}"}], "{previous} has no value yet"),
+        ([{"name": "a", "prompt": "{b.x}"}, {"name": "b"}], "stage 1: {b} has no value yet"),
+    ],
+)
+def test_bad_stages_are_refused_with_the_cause(stages, message):
+    with pytest.raises(InvalidInputError, match=re.escape(message)):
+        parse_stages(stages)
+
+
+def test_inputs_and_cwd_are_not_part_of_what_a_prompt_sees():
+    assert Item.of({"n": 1, "inputs": ["a.py"], "cwd": "src"}) == Item({"n": 1}, ["a.py"], "src")
