@@ -53,7 +53,7 @@ class Reply:
 
 @dataclass
 class Request:
-    protocol: str  # "openai" or "anthropic"
+    protocol: str  # "openai", "responses" or "anthropic"
     model: str
     system: str
     messages: list[Message]
@@ -109,17 +109,17 @@ class Request:
         return f"tool calls without a result: {sorted(unanswered)}" if unanswered else ""
 
 
-def _text(content):
+def text_of(content):
     if isinstance(content, list):
-        return "\n".join(block["text"] for block in content if block["type"] == "text")
+        return "\n".join(block["text"] for block in content if "text" in block)
     return content or ""
 
 
-def _arguments(call):
+def arguments_of(call):
     return call.args if isinstance(call.args, str) else json.dumps(call.args)
 
 
-def _parsed(arguments):
+def parsed(arguments):
     try:
         return json.loads(arguments)
     except ValueError:
@@ -134,13 +134,13 @@ class OpenAI:
         system, messages = [], []
         for m in body["messages"]:
             if m["role"] in ("system", "developer"):
-                system.append(_text(m["content"]))
+                system.append(text_of(m["content"]))
                 continue
             calls = [
-                ToolCall(c["function"]["name"], _parsed(c["function"]["arguments"]), c["id"])
+                ToolCall(c["function"]["name"], parsed(c["function"]["arguments"]), c["id"])
                 for c in m.get("tool_calls") or ()
             ]
-            messages.append(Message(m["role"], _text(m.get("content")), calls, m.get("tool_call_id", "")))
+            messages.append(Message(m["role"], text_of(m.get("content")), calls, m.get("tool_call_id", "")))
         functions = [tool["function"] for tool in body.get("tools", ())]
         return Request(
             "openai",
@@ -182,7 +182,7 @@ class OpenAI:
     def end(self, reply, cut):
         out = ""
         for index, tool in enumerate(reply.tool_calls):
-            function = {"name": tool.name, "arguments": _arguments(tool)}
+            function = {"name": tool.name, "arguments": arguments_of(tool)}
             out += self._delta(
                 {"tool_calls": [{"index": index, "id": tool.id, "type": "function", "function": function}]}
             )
@@ -209,18 +209,18 @@ class Anthropic:
             blocks = m["content"] if isinstance(m["content"], list) else [{"type": "text", "text": m["content"]}]
             if m["role"] == "assistant":
                 calls = [ToolCall(b["name"], b["input"], b["id"]) for b in blocks if b["type"] == "tool_use"]
-                messages.append(Message("assistant", _text(blocks), calls))
+                messages.append(Message("assistant", text_of(blocks), calls))
                 continue
             for block in blocks:
                 if block["type"] == "tool_result":
-                    messages.append(Message("tool", _text(block.get("content")), tool_call_id=block["tool_use_id"]))
+                    messages.append(Message("tool", text_of(block.get("content")), tool_call_id=block["tool_use_id"]))
                 elif block["type"] == "text":
                     messages.append(Message("user", block["text"]))
         tools = body.get("tools", ())
         return Request(
             "anthropic",
             body["model"],
-            _text(body.get("system")),
+            text_of(body.get("system")),
             messages,
             {t["name"]: {"description": t.get("description", ""), "parameters": t["input_schema"]} for t in tools},
             body["max_tokens"],
@@ -277,7 +277,7 @@ class Anthropic:
         out = ""
         for tool in reply.tool_calls:
             out += self._open(type="tool_use", id=tool.id, name=tool.name, input={})
-            out += self._delta(type="input_json_delta", partial_json=_arguments(tool))
+            out += self._delta(type="input_json_delta", partial_json=arguments_of(tool))
         usual = "tool_use" if reply.tool_calls else "end_turn"
         delta = {"stop_reason": "max_tokens" if cut else "refusal" if reply.refused else usual, "stop_sequence": None}
         out += self._close() + self._event("message_delta", delta=delta, usage={"output_tokens": reply.output_tokens})

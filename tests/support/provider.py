@@ -1,6 +1,6 @@
 """A scripted model provider on loopback, which keeps its own count of what it served.
 
-It runs on a thread of its own and speaks streamed OpenAI chat completions and Anthropic messages.
+It runs on a thread of its own and speaks streamed OpenAI chat completions and responses, and Anthropic messages.
 
     def script(call):                                   # runs on the provider's thread: do not block
         if call.step == 0:
@@ -35,6 +35,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from tests.support.protocols import Anthropic, Message, OpenAI, Reply, Request, ToolCall, count_tokens
+from tests.support.responses import Responses
 
 __all__ = ["Call", "Message", "Provider", "Reply", "ToolCall", "count_tokens"]
 
@@ -268,7 +269,7 @@ class _Connection(asyncio.Protocol):
             return
         body, self.buffer = self.buffer[end + 4 :], bytearray()
         path = first.split()[1].partition("?")[0]
-        protocol = {"/v1/chat/completions": OpenAI, "/v1/messages": Anthropic}.get(path)
+        protocol = {"/v1/chat/completions": OpenAI, "/v1/responses": Responses, "/v1/messages": Anthropic}.get(path)
         if protocol is None:
             self._send_error(OpenAI, Reply(f"no such path: {path}", status=404))
             return
