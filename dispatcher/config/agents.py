@@ -23,11 +23,11 @@ from dispatcher.limits import MAX_ID_CHARS
 
 MAX_SUBAGENTS = 1000
 MAX_LEVELS = 8
+MAX_UNKNOWN_KEYS = 200
 
 ROLE_BLOCKS = ("dispatch", "models", "mcp")
 _INHERITED = ("model", "temperature", "top_p", "permission", "tools")
 _RESPELLED = {"reasoning_effort": "reasoningEffort", "promptFile": "prompt_file", "topP": "top_p"}
-_ROLEBOX_LOOKALIKES = ("mode",)  # keys of rolebox that are no slip for one of ours
 
 
 def _handler(text: str) -> str:
@@ -88,6 +88,7 @@ class AgentTree:
         self.aliases: dict[str, tuple[str, ...]] = {}
         self._path, self._model, self._env = path, model, env
         self._nodes: dict[str, _Node] = {}
+        self._harmless = {"mode"}  # a key of rolebox, and no slip for `model`
 
         own = {key: value for key, value in document.items() if key not in ROLE_BLOCKS}
         root = self._read(own | {"name": own.get("name") or "role"}, path, f"{plain(path)}: ", None)
@@ -105,8 +106,13 @@ class AgentTree:
             name = child.get("name") if isinstance(child, dict) else None
             self._add(child, path, f"{plain(path)}: {within}subagent {plain(name or number)}: ", parent, folders=False)
         if folders:
+            inline_ids = {node.chain[-1] for node in self._nodes.values() if node.chain[:-1] == parent.chain}
             for file in sorted(path.parent.glob("subagents/*/role.yaml")):
-                self._add(read_document(file), file, f"{plain(file)}: ", parent, folders=True)
+                child = read_document(file)
+                if subagent_id(str(child.get("name"))) in inline_ids:  # as in rolebox, the inline one wins
+                    self.ignored_keys.append(plain(os.path.relpath(file, self._path.parent)))
+                else:
+                    self._add(child, file, f"{plain(file)}: ", parent, folders=True)
 
     def _add(self, data: Any, path: Path, where: str, parent: _Node, *, folders: bool) -> None:
         if not isinstance(data, dict):
@@ -121,8 +127,11 @@ class AgentTree:
 
     def _read(self, data: dict[str, Any], path: Path, where: str, parent: _Node | None) -> _Node:
         fields, ignored = self._fields(data, where)
-        if isinstance(permission := fields.get("permission"), dict):
-            fields["permission"] = validated(_Permission, permission, f"{where}permission: ")
+        if fields.get("permission") == "allow":  # rolebox passes it over too; Bash must be asked for by name
+            ignored.append("permission")
+            del fields["permission"]
+        if "permission" in fields:
+            fields["permission"] = _permission(fields["permission"], f"{where}permission: ")
         entry = validated(_Entry, fields, where)
         short = subagent_id(entry.name)
         if short.startswith("@"):
@@ -134,7 +143,8 @@ class AgentTree:
         if self._model and entry.kind == "agent":
             changes["model"] = self._model
         if entry.prompt_file:
-            changes["prompt"] = _read_prompt(path.parent / entry.prompt_file, where)
+            prompt = _read_prompt(path.parent / entry.prompt_file, where)
+            changes["prompt"] = with_variables(prompt, self._env, f"{where}prompt_file")
         if entry.handler and path != self._path and re.match(r"[^/].*\.py:", entry.handler):
             changes["handler"] = f"{os.path.relpath(path.parent, self._path.parent)}/{entry.handler}"
 
@@ -143,7 +153,7 @@ class AgentTree:
         return _Node(chain, entry.model_copy(update=changes))
 
     def _fields(self, data: dict[str, Any], where: str) -> tuple[dict[str, Any], list[str]]:
-        """The keys that are read, and those that are passed over. A slip must not pass for the second kind."""
+        """The keys that are read, and those that are passed over."""
         known = _Entry.keys_in_files()
         fields, ignored = {}, []
         for written, value in data.items():
@@ -153,15 +163,28 @@ class AgentTree:
             if key in known:
                 if value not in (None, ""):
                     fields[key] = with_variables(value, self._env, f"{where}{key}")
+            elif key == "dispatch":  # rolebox reads only the role's own block, and its files rely on that
+                ignored.append(key)
             elif key in ROLE_BLOCKS:
                 raise ConfigError(f"{where}{key} belongs at the top of the main role.yaml")
-            elif key in ("preset", *Settings.keys_in_files()):
-                raise ConfigError(f"{where}{key} is a setting: put it under `dispatch:`, indented")
             elif key != "subagents":
-                if key not in _ROLEBOX_LOOKALIKES and (meant := nearest(key, [*known, *ROLE_BLOCKS, "subagents"], 0.8)):
-                    raise unknown(where, key, [meant])
+                self._check_harmless(key, where)
                 ignored.append(plain(key))
         return fields, ignored
+
+    def _check_harmless(self, key: str, where: str) -> None:
+        """A slip for one of our keys must not pass for a key of some other feature."""
+        if key in self._harmless:
+            return
+        if not key.isprintable():
+            raise ConfigError(f"{where}the key {plain(key)} holds an invisible character; retype it")
+        if meant := nearest(key, [*_Entry.keys_in_files(), *ROLE_BLOCKS, "subagents"], 0.8):
+            raise unknown(where, key, [meant])
+        if meant := nearest(key, ["preset", *Settings.keys_in_files()], 0.9):
+            raise ConfigError(f"{where}{meant} is a setting: put it under `dispatch:`, indented")
+        if len(self._harmless) >= MAX_UNKNOWN_KEYS:
+            raise ConfigError(f"{where}more than {MAX_UNKNOWN_KEYS} different keys are unknown; is this a role file?")
+        self._harmless.add(key)
 
     def _give_ids(self) -> None:
         uses = Counter(spelling for node in self._nodes.values() for spelling in node.spellings)
@@ -171,6 +194,20 @@ class AgentTree:
                 raise ConfigError(f"{plain(self._path)}: the id {plain(id)} is longer than {MAX_ID_CHARS} characters")
             self.subagents[id] = _subagent(id, node.entry)
             self.aliases[id] = tuple(spelling for spelling in node.spellings if spelling != id)
+
+
+def _permission(value: Any, where: str) -> _Permission:
+    """Reads `allow` and `deny` lists, or one verdict for each tool, as in `bash: deny`."""
+    if value == "deny":
+        return _Permission(deny=("*",))
+    if not isinstance(value, dict) or not value or value.keys() & {"allow", "deny"}:
+        return validated(_Permission, value, where)
+    for tool, verdict in value.items():
+        if verdict not in ("allow", "deny", "ask") and not isinstance(verdict, dict):
+            raise ConfigError(f"{where}{plain(tool)} must be `allow` or `deny`, or a tool that is set to one of them")
+    # Nobody is there to ask, and a rule about some of a tool's arguments cannot be kept: both deny.
+    allow = [tool for tool in value if value[tool] == "allow"]
+    return validated(_Permission, {"allow": allow, "deny": [tool for tool in value if tool not in allow]}, where)
 
 
 def _read_prompt(path: Path, where: str) -> str:

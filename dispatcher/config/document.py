@@ -46,7 +46,9 @@ def read_document(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{plain(path)}, line {line}: {error.reason}; save the file as UTF-8 text") from None
     if len(documents) > 1:
         raise ConfigError(f"{plain(path)} holds {len(documents)} YAML documents; remove the `---` between them")
-    if not documents or not isinstance(documents[0], dict):
+    if not documents:
+        raise ConfigError(f"{plain(path)} is empty: `dispatcher init` writes a starter")
+    if not isinstance(documents[0], dict):
         raise ConfigError(f"{plain(path)} must be a mapping with keys such as name, model and subagents")
     return documents[0]
 
@@ -73,11 +75,16 @@ def with_variables(value: Any, env: Mapping[str, str], where: str, depth: int = 
 def _syntax_problem(error: yaml.MarkedYAMLError, content: bytes) -> str:
     """The line itself is not quoted, since it may hold a key."""
     number = error.problem_mark.line if error.problem_mark else 0
-    line = b"".join(content.splitlines()[number : number + 1]).decode(errors="replace")
+    lines = [each.decode(errors="replace") for each in content.splitlines()[max(number - 1, 0) : number + 1]]
+    line = lines[-1] if lines else ""
     hint = ""
     if re.match(r" *\t", line):
         hint = "; indent with spaces, not tabs"
-    elif re.search(r"(: |- |, |\[)[^\s\"']*\{env:", line) and "expected" in str(error.problem):
+    elif line.startswith("```"):
+        hint = "; remove the Markdown fence around the file"
+    elif re.search("[:-]\xa0|^ *\xa0", "\n".join(lines), re.MULTILINE):
+        hint = "; there is a no-break space on this line or the one before: retype it as a space"
+    elif "{env:" in line and "expected" in str(error.problem):
         hint = "; put quotes around a value that joins {env:NAME} to other text"
     elif "mapping values" in str(error.problem):
         hint = "; check the indentation, and put quotes around text that holds ': '"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import unicodedata
 from typing import Any, Literal
 
 from pydantic import Field
@@ -21,7 +22,7 @@ Source = Literal["live", "environment", "file", "preset", "default"]
 
 def subagent_id(name: str) -> str:
     """A name as an id: lower case, with dashes."""
-    return "-".join(name.lower().split())
+    return "-".join(unicodedata.normalize("NFC", name).lower().split())
 
 
 class PublishedSubagent(Model):
@@ -35,8 +36,8 @@ class PublishedSubagent(Model):
 class Published(Model):
     name: str = "role"
     settings: Settings = Field(default_factory=Settings)  # with the reserve not yet shrunk to fit
-    sources: dict[str, Source] = {}  # of the settings that are not defaults
-    models: dict[str, ModelLimits] = {}
+    sources: dict[str, Source] = Field(default_factory=dict)  # of the settings that are not defaults
+    models: dict[str, ModelLimits] = Field(default_factory=dict)
     subagents: tuple[PublishedSubagent, ...] = ()
     planner_model: str | None = None
     planner_effort: Effort = None

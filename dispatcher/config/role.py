@@ -65,7 +65,7 @@ class McpServer(Model):
     """One entry of `mcp:`."""
 
     command: Command | None = Field(default=None, repr=False)
-    env: dict[str, str] = Field(default={}, repr=False)
+    env: dict[str, str] = Field(default_factory=dict, repr=False)
     url: Url | None = Field(default=None, repr=False)
 
     @model_validator(mode="after")

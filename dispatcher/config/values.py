@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Annotated, Literal, get_args
@@ -21,7 +22,7 @@ NO_LIMIT = 2**31 - 1  # what people write when they mean "no limit"
 MAX_INTEGER = 10**14 - 1  # Redis's cjson keeps 14 digits
 MAX_COST = 1_000_000
 
-EffortName = Literal["off", "minimal", "low", "medium", "high", "xhigh"]
+EffortName = Literal["off", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(EffortName)
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
@@ -82,9 +83,9 @@ def flag(value: object) -> bool:
 
 
 def identifier(value: object) -> str:
-    text = value.strip() if isinstance(value, str) else ""
-    if not 0 < len(text) <= MAX_ID_CHARS or not text.isprintable():
-        raise ValueError(f"must be one line of 1 to {MAX_ID_CHARS} printable characters, not {shown(value)}")
+    text = unicodedata.normalize("NFC", " ".join(value.split())) if isinstance(value, str) else ""
+    if not 0 < len(text) <= MAX_ID_CHARS or any(unicodedata.category(char) in ("Cc", "Cs") for char in text):
+        raise ValueError(f"must be 1 to {MAX_ID_CHARS} printable characters, not {shown(value)}")
     return text
 
 
