@@ -73,12 +73,27 @@ class QueueFullError(DispatchError):
 
     code = "queue_full"
 
-    def __init__(self, message: str, depth: int = 0, limit: int = 0, retry_after: int = 0, model: str = "") -> None:
+    def __init__(
+        self,
+        message: str,
+        depth: int = 0,
+        limit: int = 0,
+        retry_after: int = 0,
+        model: str = "",
+        *,
+        slot_free: bool = False,
+        max_delay: int = 0,
+        max_retries: int = 0,
+    ) -> None:
         super().__init__(message)
         self.depth = depth
         self.limit = limit
         self.retry_after = retry_after
         self.model = model
+        # What back-pressure goes by.
+        self.slot_free = slot_free
+        self.max_delay = max_delay
+        self.max_retries = max_retries
 
 
 class TaskFailedError(DispatchError):

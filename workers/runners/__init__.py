@@ -1,1 +1,41 @@
-"""The ways to run a task: an agent, a handler, a command or a batch."""
+"""The ways to run a task: an agent, a handler, a command or a batch. Each is a module with a class `Runner`."""
+
+from __future__ import annotations
+
+import asyncio
+from importlib import import_module
+from typing import Protocol
+
+from workers.host import Host
+from workers.run import Run
+
+
+class Runner(Protocol):
+    def __init__(self, host: Host) -> None:
+        """Made once a worker. Raises ConfigError if the worker should not start."""
+
+    async def run(self, run: Run) -> str:
+        """Returns the whole output. It is cancelled when the task is stopped."""
+
+    async def close(self) -> None: ...
+
+
+class Runners:
+    """Loads each kind when it is first needed: the agent's libraries take seconds, and many roles have no agent."""
+
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._loaded: dict[str, Runner] = {}
+        self._loading = asyncio.Lock()
+
+    async def get(self, kind: str) -> Runner:
+        if kind not in self._loaded:
+            async with self._loading:
+                if kind not in self._loaded:
+                    module = await asyncio.to_thread(import_module, f"{__name__}.{kind}")
+                    self._loaded[kind] = module.Runner(self._host)
+        return self._loaded[kind]
+
+    async def close(self) -> None:
+        for runner in self._loaded.values():
+            await runner.close()

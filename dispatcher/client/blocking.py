@@ -1,0 +1,153 @@
+"""The blocking client: the asyncio client, on an event loop in a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import replace
+from functools import partial, wraps
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
+
+from dispatcher.client import Dispatcher
+from dispatcher.notices import Notice
+
+P = ParamSpec("P")
+T = TypeVar("T")
+Target = TypeVar("Target")
+
+
+class Blocking(Generic[Target]):
+    """The base of a class whose methods block on those of an asyncio object."""
+
+    def _call(self, action: Callable[[Target], Awaitable[T]]) -> T:
+        raise NotImplementedError
+
+
+def blocking(method: Callable[Concatenate[Target, P], Awaitable[T]]) -> Callable[Concatenate[Blocking[Any], P], T]:
+    @wraps(method)
+    def call(self: Blocking[Any], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._call(lambda target: method(target, *args, **kwargs))
+
+    return call
+
+
+class _Thread:
+    """An event loop and an open client. Neither survives a fork."""
+
+    def __init__(self, client: AbstractAsyncContextManager[Dispatcher]) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="dispatcher", daemon=True)
+        self._thread.start()
+        self._exits = AsyncExitStack()
+        self._calls: set[asyncio.Task[Any]] = set()
+        try:
+            self.client = self.run(lambda: self._exits.enter_async_context(client))
+        except BaseException:
+            self.close()
+            raise
+
+    def run(self, action: Callable[[], Awaitable[T]]) -> T:
+        async def call() -> T:
+            task = cast("asyncio.Task[T]", asyncio.current_task())
+            self._calls.add(task)
+            task.add_done_callback(self._calls.discard)
+            return await action()
+
+        future = asyncio.run_coroutine_threadsafe(call(), self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def close(self) -> None:
+        try:
+            asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    async def _close(self) -> None:
+        # A `run` that is given up cancels its task, and needs the connection for that.
+        for call in self._calls:
+            if not call.cancelling():
+                call.cancel()
+        await asyncio.gather(*self._calls, return_exceptions=True)
+        await self._exits.aclose()
+        await self._loop.shutdown_asyncgens()
+        await self._loop.shutdown_default_executor()
+
+
+class SyncDispatcher(Blocking[Dispatcher]):
+    """`Dispatcher` with blocking methods. Threads can share one, and so can a forked child: it connects anew."""
+
+    def __init__(self, url: str | None = None, namespace: str | None = None, *, patience: float | None = 60) -> None:
+        self._begin(partial(Dispatcher, url, namespace, patience=patience))
+        self._open()  # a bad URL or namespace is reported here
+
+    @classmethod
+    def local(cls, role: str | os.PathLike[str] = "role.yaml", **options: Any) -> Self:
+        """As `Dispatcher.local`. Use it in a `with` block, which stops the stack."""
+        self = cls.__new__(cls)
+        self._begin(partial(Dispatcher.local, role, **options))
+        store = self._thread().client.store
+        self._open = partial(Dispatcher, store.url, store.keys.namespace)  # for a forked child
+        return self
+
+    def _begin(self, open_client: Callable[[], AbstractAsyncContextManager[Dispatcher]]) -> None:
+        self._open = open_client
+        # By process id. What a child inherits is kept and never used: closing it would disturb the parent's sockets.
+        self._threads: dict[int, _Thread] = {}
+        self._locks: dict[int, threading.Lock] = {}
+
+    def _thread(self) -> _Thread:
+        pid = os.getpid()
+        with self._locks.setdefault(pid, threading.Lock()):
+            if pid not in self._threads:
+                self._threads[pid] = _Thread(self._open())
+            return self._threads[pid]
+
+    def _call(self, action: Callable[[Dispatcher], Awaitable[T]]) -> T:
+        thread = self._thread()
+        return thread.run(lambda: action(thread.client))
+
+    def __enter__(self) -> Self:
+        self._thread()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if thread := self._threads.pop(os.getpid(), None):
+            thread.close()
+
+    def notifications(self, parent: str, *, follow: bool = True) -> Iterator[Notice[None]]:
+        """The parent's unacknowledged notices, oldest first; then, unless `follow` is false, each new one."""
+        thread = self._thread()
+        notices = thread.client.notifications(parent, follow=follow)
+        while notice := thread.run(lambda: anext(notices, None)):
+            yield replace(cast("Notice[None]", notice), ack=partial(thread.run, notice.ack))
+
+    dispatch = blocking(Dispatcher.dispatch)
+    run = blocking(Dispatcher.run)
+    get = blocking(Dispatcher.get)
+    wait = blocking(Dispatcher.wait)
+    output = blocking(Dispatcher.output)
+    result = blocking(Dispatcher.result)
+    cancel = blocking(Dispatcher.cancel)
+    interrupt = blocking(Dispatcher.interrupt)
+    send = blocking(Dispatcher.send)
+    cancel_request = blocking(Dispatcher.cancel_request)
+    set_budget = blocking(Dispatcher.set_budget)
+    usage = blocking(Dispatcher.usage)
+    stage = blocking(Dispatcher.stage)
+    status = blocking(Dispatcher.status)
+    tasks = blocking(Dispatcher.tasks)
+    children = blocking(Dispatcher.children)
+    config = blocking(Dispatcher.config)
+    set_config = blocking(Dispatcher.set_config)
+    publish = blocking(Dispatcher.publish)

@@ -1,0 +1,51 @@
+"""The client's verbs for the fleet as a whole: looking inside, and settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+
+from dispatcher.client.tasks import TaskClient
+from dispatcher.config import FleetConfig, Role
+from dispatcher.errors import InvalidInputError
+from dispatcher.store.refusals import UnpublishedError
+from dispatcher.types import STATES, State, Status, Task
+
+
+class FleetClient(TaskClient):
+    async def status(self) -> Status:
+        return await self.store.status()
+
+    async def tasks(self, *, parent: str | None = None, state: State | None = None, limit: int = 100) -> list[Task]:
+        """The newest tasks: of the whole fleet, or those that a producer dispatched as `parent`."""
+        if state is not None and state not in STATES:
+            raise InvalidInputError(f"state must be one of {', '.join(STATES)}, not {state!r}")
+        return await self.store.list_tasks(limit=limit, parent=parent, state=state)
+
+    async def children(self, task_id: str, *, limit: int = 100) -> list[Task]:
+        """The newest tasks that a task dispatched, oldest first."""
+        return (await self.store.list_tasks(limit=limit, parent=task_id, nested=True))[::-1]
+
+    async def config(self) -> FleetConfig:
+        """The settings in force, with their sources, and the subagents."""
+        stored = await self.store.settings()
+        return self._published(stored.config if stored else None)
+
+    async def set_config(self, values: Mapping[str, object] | None = None, *, unset: Iterable[str] = ()) -> FleetConfig:
+        """Sets and unsets live values, all or none. They act at once, and last until they are unset."""
+        keys = [unset] if isinstance(unset, str) else list(unset)
+        return await self._configure(lambda config: self._published(config).with_live(values or {}, keys))
+
+    async def publish(self, role: Role) -> FleetConfig:
+        """Makes the role's settings and subagents those of the fleet. Live values stay."""
+        return await self._configure(lambda config: FleetConfig(role.published, config.live if config else {}))
+
+    async def _configure(self, change: Callable[[FleetConfig | None], FleetConfig]) -> FleetConfig:
+        stored, _ = await self.store.configure(change)
+        await self.store.tend()
+        return stored.config
+
+    def _published(self, config: FleetConfig | None) -> FleetConfig:
+        if config is None:
+            advice = "start a worker or run `dispatcher config apply`"
+            raise UnpublishedError(f"namespace {self.store.keys.namespace} has no settings yet: {advice}")
+        return config

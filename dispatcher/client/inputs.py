@@ -1,0 +1,100 @@
+"""Files and values that travel beside a prompt, by reference."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import os
+import stat
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dispatcher.errors import InvalidInputError, NotFoundError
+from dispatcher.limits import MAX_INPUT_BYTES, MAX_INPUTS, MIB
+from dispatcher.store import Store
+from dispatcher.store.base import to_text
+from dispatcher.store.refusals import MissingInputsError
+from dispatcher.types import Input
+
+T = TypeVar("T")
+
+# In a list, text is a file's path. In a mapping from names, text is the content, and a file is given as a Path.
+Inputs = Iterable[Any] | Mapping[str, Any] | str | os.PathLike[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """An input, and where to get its content if Redis lacks it. A file is read again then, not held in memory."""
+
+    pointer: Input
+    content: Path | bytes | None
+
+
+def find_sources(inputs: Inputs) -> list[Source]:
+    """Reads and hashes each input. It blocks on the disk."""
+    if isinstance(inputs, Mapping):
+        named: list[tuple[str | None, Any]] = list(inputs.items())
+    else:
+        values = [inputs] if isinstance(inputs, str | bytes | os.PathLike) else inputs
+        named = [(None, Path(value) if isinstance(value, str) else value) for value in values]
+    if len(named) > MAX_INPUTS:
+        raise InvalidInputError(f"a task takes at most {MAX_INPUTS} inputs, not {len(named)}")
+    return [_source(name, value, number) for number, (name, value) in enumerate(named, 1)]
+
+
+async def upload(store: Store, sources: Iterable[Source]) -> None:
+    for source in sources:
+        if source.content is None:
+            raise NotFoundError(f"input {source.pointer.name!r} is unknown or expired: stage it again")
+        content = (
+            source.content if isinstance(source.content, bytes) else await asyncio.to_thread(_read, source.content)
+        )
+        if await store.stage(content) != source.pointer.digest:
+            raise InvalidInputError(f"input {source.pointer.name!r} changed while it was being sent")
+
+
+async def with_inputs(store: Store, sources: list[Source], submit: Callable[[], Awaitable[T]]) -> T:
+    """Uploads only what Redis says that it lacks, which it does once nothing else is wrong with the task."""
+    try:
+        return await submit()
+    except MissingInputsError as missing:
+        by_digest = {source.pointer.digest: source for source in sources}
+        await upload(store, [by_digest[digest] for digest in missing.digests])
+    return await submit()
+
+
+def _source(name: str | None, value: Any, number: int) -> Source:
+    if isinstance(value, Source):
+        return value
+    if isinstance(value, Input):
+        return Source(Input(name or value.name, value.digest), None)
+    if isinstance(value, os.PathLike):
+        path = Path(value)
+        # Its folders are kept where that is safe, so that src/a.py and tests/a.py stay apart.
+        name = name or (path.name if path.is_absolute() or ".." in path.parts else path.as_posix())
+        return Source(Input(name, hashlib.sha256(_read(path)).hexdigest()), path.absolute())
+    if isinstance(value, bytes):
+        name, content = name or f"input-{number}", value
+    else:
+        name = name or f"input-{number}.json"
+        content = (value if isinstance(value, str) else to_text(f"input {name!r}", value)).encode(errors="replace")
+    _check_size(name, len(content))
+    return Source(Input(name, hashlib.sha256(content).hexdigest()), content)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise InvalidInputError(f"input {str(path)!r} is not a regular file")
+        _check_size(str(path), status.st_size)
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidInputError(f"cannot read input {str(path)[:200]!r}: {error.strerror}") from None
+
+
+def _check_size(name: str, size: int) -> None:
+    if size > MAX_INPUT_BYTES:
+        raise InvalidInputError(f"input {name!r} has {size} bytes, and the limit is {MAX_INPUT_BYTES // MIB} MiB")

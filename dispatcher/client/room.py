@@ -1,0 +1,89 @@
+"""Back-pressure: holding a producer until a full queue has room."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from dispatcher.errors import QueueFullError
+from dispatcher.store import Store
+from dispatcher.types import Task
+
+
+@dataclass(eq=False)
+class _Held:
+    parent: str
+    submit: Callable[[], Awaitable[Task]]
+    accepted: asyncio.Future[Task]
+
+
+class WaitingRoom:
+    """When room appears, the held calls try in the order that they came, and only until the queue is full again.
+
+    Letting them all try would cost a thousand held calls a million refusals.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._lines: dict[str, dict[_Held, None]] = {}
+        self._ushers: dict[str, asyncio.Task[None]] = {}
+
+    async def submit(self, parent: str, submit: Callable[[], Awaitable[Task]], *, for_ever: bool = False) -> Task:
+        try:
+            return await submit()
+        except QueueFullError as error:
+            refusal = error
+        held, model, retry = _Held(parent, submit, asyncio.get_running_loop().create_future()), refusal.model, 0
+        line = self._lines.setdefault(model, {})
+        line[held] = None
+        if model not in self._ushers:
+            self._ushers[model] = asyncio.create_task(self._usher(model, line))
+        try:
+            while for_ever or retry < refusal.max_retries:
+                delay = min(refusal.retry_after * 2 ** min(retry, 40), refusal.max_delay)
+                await asyncio.wait([held.accepted], timeout=delay / 1000)
+                refusal = await _try(held) or refusal
+                if held.accepted.done():
+                    return held.accepted.result()
+                retry += 1
+            raise refusal
+        finally:
+            held.accepted.cancel()
+            del line[held]
+            if not line:
+                del self._lines[model]
+                self._ushers.pop(model).cancel()
+
+    async def _usher(self, model: str, line: dict[_Held, None]) -> None:
+        try:
+            with self._store.signals.watch("room", model) as watch:
+                while True:
+                    await watch.changed()
+                    at_cap: set[str] = set()
+                    for held in list(line):
+                        if held.parent not in at_cap and (refusal := await _try(held)):
+                            # With a slot free, it is this parent's cap that stops it: another's task may start.
+                            if not refusal.slot_free:
+                                break
+                            at_cap.add(held.parent)
+        except Exception as error:
+            for held in line:
+                if not held.accepted.done():
+                    held.accepted.set_exception(error)
+
+
+async def _try(held: _Held) -> QueueFullError | None:
+    if held.accepted.done():
+        return None
+    try:
+        task = await held.submit()
+    except QueueFullError as refusal:
+        return refusal
+    except Exception as error:
+        if not held.accepted.done():
+            held.accepted.set_exception(error)
+    else:
+        if not held.accepted.done():
+            held.accepted.set_result(task)
+    return None

@@ -1,0 +1,88 @@
+"""What a parent is told, and how that reads to a model."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from html import escape
+from typing import Any, Generic, Literal, TypeVar
+
+from dispatcher.types import Activity, State
+
+Kind = Literal["ended", "supervision", "message", "question", "undelivered"]
+Acked = TypeVar("Acked")
+
+
+@dataclass(frozen=True, slots=True)
+class News:
+    """`text` is a <system-reminder> block. `message` is the error, message or question that it quotes, as it was."""
+
+    kind: Kind
+    task_id: str | None
+    text: str
+    state: State | None = None
+    message: str | None = None
+    member: str | None = None
+
+
+@dataclass(frozen=True)
+class Notice(News, Generic[Acked]):
+    """News in a producer's inbox, where it stays until `ack()`."""
+
+    ack: Callable[[], Acked] = field(kw_only=True, repr=False, compare=False)
+
+
+def read_notice(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `News`, from what the store holds."""
+    lines = "\n".join(_WORDING[fields["kind"]](fields))
+    return {
+        "kind": fields["kind"],
+        "text": f"<system-reminder>\n{escape(lines, quote=False)}\n</system-reminder>",
+        **{name: fields.get(name) for name in ("task_id", "state", "message", "member")},
+    }
+
+
+def _named(task: Mapping[str, Any]) -> str:
+    description = task.get("description")
+    return f"{task['task_id']} ({_quoted(description)})" if description else str(task["task_id"])
+
+
+def _quoted(text: str) -> str:
+    """On one line, so that it cannot pass for a line of the notice."""
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _seconds(ms: int | str) -> str:
+    return f"{int(ms) / 1000:.1f} s"
+
+
+def _ended(fields: Mapping[str, Any]) -> list[str]:
+    lines = [f"Task {_named(fields)} ended: {fields['state']}, after {_seconds(fields['duration_ms'])}."]
+    if "member" in fields:
+        lines.append(f"Member: {_quoted(fields['member'])}")
+    if "code" in fields:
+        lines.append(f"Reason ({fields['code']}): {_quoted(fields.get('message', ''))}")
+    return [*lines, f"Tasks remaining: {fields['remaining']}."]
+
+
+def _supervision(fields: Mapping[str, Any]) -> list[str]:
+    lines = ["These tasks are still running. Let each be, correct it with a message, or stop it."]
+    for child in json.loads(fields["children"]):
+        now, before = (Activity(**json.loads(child.get(name, "{}"))) for name in ("activity", "before"))
+        lines.append(
+            f"- {_named(child)}, report {child['report']}: running {_seconds(child['running_ms'])}; "
+            f"turns {now.turns}; steps {now.steps}; "
+            f"tool calls since the last report {max(now.tool_calls - before.tool_calls, 0)}; "
+            f"last tool {_quoted(now.last_tool)}; last output {_quoted(now.last_output)}"
+        )
+    return lines
+
+
+_WORDING: dict[str, Callable[[Mapping[str, Any]], list[str]]] = {
+    "ended": _ended,
+    "supervision": _supervision,
+    "message": lambda f: [f"Message from {_quoted(f.get('member', 'the team'))}: {_quoted(f['message'])}"],
+    "question": lambda f: [f"Task {_named(f)} asks: {_quoted(f['message'])}"],
+    "undelivered": lambda f: [f"Undelivered: task {_named(f)} ended before it read {_quoted(f['message'])}"],
+}

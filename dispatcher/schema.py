@@ -1,0 +1,57 @@
+"""JSON Schemas for results. jsonschema is slow to import, so it is loaded only when a task has a schema."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from dispatcher.errors import InvalidInputError
+from dispatcher.limits import KIB, MAX_SCHEMA_BYTES
+
+if TYPE_CHECKING:
+    from jsonschema.protocols import Validator
+
+
+def schema_text(schema: Mapping[str, Any]) -> str:
+    """The schema as JSON, once it is known to be one. A bad schema must fail before a model is paid."""
+    try:
+        text = json.dumps(schema, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"the schema is not JSON: {error}") from None
+    validator(text)
+    return text
+
+
+@lru_cache(maxsize=64)
+def validator(text: str) -> Validator:
+    from jsonschema import Draft202012Validator, SchemaError, validators
+    from referencing import Registry
+
+    if len(text) > MAX_SCHEMA_BYTES:
+        raise InvalidInputError(f"the schema is over the limit of {MAX_SCHEMA_BYTES // KIB} KiB")
+    try:
+        schema = json.loads(text)
+        if not isinstance(schema, dict):
+            raise ValueError("it must be a JSON object")
+        kind = validators.validator_for(schema, default=Draft202012Validator)
+        kind.check_schema(schema)
+    except (SchemaError, ValueError, TypeError, RecursionError) as error:
+        raise InvalidInputError(f"the schema is not valid: {getattr(error, 'message', error)}") from None
+    # An empty registry keeps a $ref from being fetched over the network.
+    return kind(schema, registry=Registry())
+
+
+def mismatch(schema: str, result: str) -> str | None:
+    """Why `result` is not JSON that fits the schema, or None if it is."""
+    from jsonschema.exceptions import best_match
+    from referencing.exceptions import Unresolvable
+
+    try:
+        error = best_match(validator(schema).iter_errors(json.loads(result)))
+    except json.JSONDecodeError as not_json:
+        return f"it is not JSON: {not_json}"
+    except Unresolvable as unresolvable:
+        raise InvalidInputError(f"the schema has a $ref that leads nowhere: {unresolvable.ref}") from None
+    return f"at {error.json_path}: {error.message[:500]}" if error else None

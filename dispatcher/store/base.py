@@ -1,0 +1,72 @@
+"""Calling the Redis functions of one namespace."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, from_json, to_json
+
+from dispatcher.errors import InvalidInputError
+from dispatcher.store.keys import Keys
+from dispatcher.store.link import REPLY_SECONDS, Argument, Link
+from dispatcher.store.server import Server
+from dispatcher.store.signals import Signals
+from dispatcher.types import Claim
+
+Parent = str | Claim
+
+
+class Functions:
+    def __init__(
+        self, url: str, namespace: str, *, patience: float | None = None, reply_seconds: float = REPLY_SECONDS
+    ) -> None:
+        self.url = url
+        self.server = Server(url)
+        self.keys = Keys(namespace)
+        self.link = Link(self.server, patience, reply_seconds)
+        self.signals = Signals(self.server, self.keys)
+
+    async def connect(self) -> None:
+        await self.link.send("PING")
+
+    async def close(self) -> None:
+        await self.signals.close()
+        await self.link.close()
+
+    async def _call(self, name: str, *arguments: Argument) -> Any:
+        reply = await self.link.send("FCALL", f"dispatch_{name}", 1, self.keys.namespace, *arguments)
+        return from_json(reply)
+
+    async def _call_with(self, name: str, fields: Mapping[str, Any]) -> Any:
+        return await self._call(name, encode(fields))
+
+    async def _repeat(self, name: str, *arguments: Argument) -> None:
+        """For functions that do a bounded share of a job, and say whether there is more."""
+        while await self._call(name, *arguments):
+            pass
+
+
+def encode(fields: Mapping[str, Any]) -> bytes:
+    """JSON without the None fields, which Lua would have to tell from absent ones."""
+    try:
+        return to_json({name: value for name, value in fields.items() if value is not None}, inf_nan_mode="strings")
+    except PydanticSerializationError as error:
+        raise InvalidInputError(f"an argument is not valid text or JSON: {error}") from None
+
+
+def to_text(name: str, value: object) -> str:
+    """JSON that Redis stores as it is: cjson would round its numbers and turn [] into {}."""
+    try:
+        return json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{name} is not JSON: {error}") from None
+
+
+def as_parent(parent: Parent | None) -> dict[str, Any]:
+    return {"parent": parent.task_id, "token": parent.token} if isinstance(parent, Claim) else {"parent": parent}
+
+
+def as_claim(claim: Claim) -> dict[str, Any]:
+    return {"id": claim.task_id, "token": claim.token}

@@ -1,0 +1,109 @@
+"""From the replies of the Redis functions to the public types. An empty Lua table arrives as {}, list or not."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from dispatcher.types import (
+    NANOS_PER_DOLLAR,
+    Activity,
+    Amounts,
+    ItemCounts,
+    PoolStatus,
+    RequestUsage,
+    Status,
+    Task,
+    TaskError,
+    Usage,
+    WorkerStatus,
+)
+
+Reply = Mapping[str, Any]
+
+_NO_USAGE = Usage()
+
+
+def pairs(flat: list[str]) -> dict[str, str]:
+    return dict(zip(flat[::2], flat[1::2], strict=True))
+
+
+def usage(fields: Reply) -> Usage:
+    amounts = fields.get("input_tokens", 0), fields.get("output_tokens", 0), fields.get("cost", 0)
+    return Usage(int(amounts[0]), int(amounts[1]), int(amounts[2]) / NANOS_PER_DOLLAR) if any(amounts) else _NO_USAGE
+
+
+def task(fields: Reply) -> Task:
+    get = fields.get
+    return Task(
+        id=fields["id"],
+        state=fields["state"],
+        subagent=get("subagent"),
+        model=get("model"),
+        parent=fields["parent"],
+        request=fields["request"],
+        session=get("session") or fields["id"],
+        prompt=fields["prompt"],
+        created_at=fields["created_at"],
+        description=get("description", ""),
+        priority=get("priority", 0),
+        depth=fields["depth"],
+        nested="nested" in fields,
+        sync="lane" in fields,
+        waiting_on=get("waiting_on"),
+        attempts=get("attempts", 0),
+        error=TaskError(fields["error_code"], get("error_message", "")) if "error_code" in fields else None,
+        usage=usage(fields),
+        started_at=get("started_at"),
+        ended_at=get("ended_at"),
+        expires_at=get("expires_at"),
+        timeout_ms=get("timeout_ms"),
+        worker=get("worker"),
+        live_children=get("open", 0),
+        activity=Activity(**json.loads(fields["activity"])) if "activity" in fields else None,
+        team=get("team"),
+        member=get("member"),
+        items=ItemCounts(fields["total"], get("done", 0), get("failed", 0), fields["run"])
+        if "total" in fields
+        else None,
+        sequence=fields["seq"],
+    )
+
+
+def request_usage(reply: Reply) -> RequestUsage:
+    spent = {name: int(value) for name, value in reply["spent"].items()}
+    limits = {name: int(value) for name, value in dict(reply["limits"]).items()}
+    groups: dict[str, dict[str, dict[str, str]]] = defaultdict(lambda: defaultdict(dict))
+    for field, value in dict(reply.get("breakdown", {})).items():
+        group, amount, name = field.split("\t", 2)
+        groups[group][name][amount] = value
+    by_session = {name: usage(fields) for name, fields in dict(reply.get("sessions", {})).items() if fields}
+    return RequestUsage(
+        parent=reply["parent"],
+        input_tokens=spent["input_tokens"],
+        output_tokens=spent["output_tokens"],
+        cost=spent["cost"] / NANOS_PER_DOLLAR,
+        sessions=spent["sessions"],
+        reserved=usage(reply["reserved"]),
+        limits=_amounts(limits),
+        remaining=_amounts({name: max(limit - spent[name], 0) for name, limit in limits.items()}),
+        exhausted=reply.get("exhausted"),
+        live_tasks=reply["live"],
+        by_subagent={name: usage(fields) for name, fields in sorted(groups["subagent"].items())},
+        by_model={name: usage(fields) for name, fields in sorted(groups["model"].items())},
+        by_session=dict(sorted(by_session.items(), key=lambda entry: (-entry[1].cost, entry[0]))),
+    )
+
+
+def _amounts(figures: Mapping[str, int]) -> Amounts:
+    cost = figures["cost"] / NANOS_PER_DOLLAR if "cost" in figures else None
+    return Amounts(figures.get("input_tokens"), figures.get("output_tokens"), cost, figures.get("sessions"))
+
+
+def status(reply: Reply) -> Status:
+    pools = [PoolStatus(**pool) for pool in reply["pools"]]
+    workers = [WorkerStatus(**worker | {"tools": tuple(worker.get("tools", ()))}) for worker in reply["workers"]]
+    workers.sort(key=lambda worker: worker.id)
+    return Status(**{**reply, "pools": pools, "workers": workers})

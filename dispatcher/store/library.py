@@ -1,0 +1,59 @@
+"""The Redis Functions library: assembled from lua/, and installed on a server that lacks it."""
+
+from __future__ import annotations
+
+from functools import cache
+from importlib.resources import files
+
+from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError, ResponseError
+
+from dispatcher import limits
+from dispatcher.errors import ConfigError, StoreFullError
+from dispatcher.store.server import ask
+
+# Raise VERSION with any change to lua/: functions are server-wide, and only a newer library replaces an older one.
+VERSION = 1
+# Raise FORMAT when older code could no longer read what is stored.
+FORMAT = 1
+
+DURATION_BUCKETS_MS = (10, 50, 250, 1000, 5000, 15_000, 60_000, 300_000, 900_000, 3_600_000)
+
+# A file may use the `local` names of those before it.
+_FILES = """
+    prelude records check settings chores telemetry tasks submit trees gates pools jobs exits leases recovery audit
+    sessions budgets reservations rates notices mail teams captain outputs batches blobs retention views
+"""
+
+
+@cache
+def source() -> str:
+    bodies = [(files(__package__) / "lua" / f"{name}.lua").read_text("utf-8") for name in _FILES.split()]
+    constants: dict[str, object] = {name: value for name, value in vars(limits).items() if name.startswith("MAX_")}
+    constants |= {"VERSION": VERSION, "FORMAT": FORMAT, "PAGE_CHARS": limits.PAGE_CHARS}
+    constants["DURATION_BUCKETS_MS"] = "{" + ", ".join(map(str, DURATION_BUCKETS_MS)) + "}"
+    return "\n".join(["#!lua name=dispatcher", *(f"local {name} = {v}" for name, v in constants.items()), *bodies])
+
+
+async def install(connection: AbstractConnection) -> None:
+    if await _installed_version(connection) >= VERSION:
+        return
+    try:
+        await ask(connection, "FUNCTION", "LOAD", "REPLACE", source())
+    except OutOfMemoryError:
+        raise StoreFullError("Redis is at its maxmemory, so the function library cannot be loaded") from None
+    except NoPermissionError:
+        raise ConfigError("this Redis user may not FUNCTION LOAD: connect once as a user who may") from None
+
+
+async def _installed_version(connection: AbstractConnection) -> int:
+    try:
+        return int(await ask(connection, "FCALL_RO", "dispatch_version", 0))
+    except ReadOnlyError:
+        raise
+    except ResponseError as error:
+        if "unknown command" in str(error).lower():
+            raise ConfigError("this server has no Redis Functions: use Redis 7 or later, or Valkey") from None
+        if "function not found" in str(error).lower():
+            return 0
+        raise

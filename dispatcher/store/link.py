@@ -1,0 +1,164 @@
+"""One connection for any number of concurrent commands, which rides out restarts and failovers.
+
+Commands that arrive together are written together. When the connection breaks, those without a reply are sent again,
+in order; every Redis function is made to give the same answer twice.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from redis.asyncio.connection import AbstractConnection
+from redis.exceptions import AuthenticationError, RedisError, ResponseError
+
+from dispatcher.errors import ConfigError, DispatchError, UnavailableError
+from dispatcher.limits import MIB
+from dispatcher.store import library
+from dispatcher.store.refusals import cluster_error, is_passing, translate
+from dispatcher.store.server import CONNECT_SECONDS, Server, ask
+
+REPLY_SECONDS = 5.0
+RETRY_SECONDS = 0.2
+_COMMANDS_A_WRITE = 500
+
+Argument = str | bytes | int
+
+
+@dataclass(slots=True)
+class _Call:
+    command: tuple[Argument, ...]
+    reply: asyncio.Future[Any]
+    binary: bool
+    extra_seconds: float
+    made_at: float
+
+
+class Link:
+    """`patience` is how many seconds a command waits for a server that was reached before. None is for ever."""
+
+    def __init__(self, server: Server, patience: float | None, reply_seconds: float = REPLY_SECONDS) -> None:
+        self.reached = False
+        self.reply_seconds = reply_seconds
+        self._server = server
+        self._patience = patience
+        self._connection: AbstractConnection | None = None
+        self._calls: deque[_Call] = deque()
+        self._pump: asyncio.Task[None] | None = None
+        self._closed = False
+
+    def send(self, *command: Argument, binary: bool = False, extra_seconds: float = 0) -> asyncio.Future[Any]:
+        if self._closed:
+            raise _closed()
+        loop = asyncio.get_running_loop()
+        call = _Call(command, loop.create_future(), binary, extra_seconds, time.monotonic())
+        self._calls.append(call)
+        if self._pump is None:
+            self._pump = loop.create_task(self._run())
+        return call.reply
+
+    async def close(self) -> None:
+        self._closed = True
+        if pump := self._pump:
+            pump.cancel()
+            await asyncio.wait([pump])
+        self._fail(_closed())
+        await self._disconnect()
+
+    async def _run(self) -> None:
+        try:
+            while self._calls:
+                try:
+                    await self._exchange(self._connection or await self._connect())
+                except (RedisError, OSError) as error:
+                    await self._disconnect()
+                    await self._retry_after(error)
+        except Exception as error:
+            await self._disconnect()
+            self._fail(error)
+        finally:
+            self._pump = None
+
+    async def _connect(self) -> AbstractConnection:
+        async with asyncio.timeout(CONNECT_SECONDS + self.reply_seconds):
+            self._connection = connection = await self._server.connect()
+            if not self.reached:
+                with suppress(ResponseError):  # a user may be denied INFO
+                    if "cluster_enabled:1" in await ask(connection, "INFO", "cluster"):
+                        raise cluster_error()
+            try:
+                await library.install(connection)
+            except ResponseError as error:
+                raise error if is_passing(error) else translate(error) from None
+        self.reached = True
+        return connection
+
+    async def _exchange(self, connection: AbstractConnection) -> None:
+        calls: list[_Call] = []
+        packed, size = [], 0
+        while self._calls and len(calls) < _COMMANDS_A_WRITE and size < MIB:
+            call = self._calls.popleft()
+            if not call.reply.done():  # else its caller has given up
+                calls.append(call)
+                packed.append(_pack(call.command))
+                size += len(packed[-1])
+        self._calls.extendleft(reversed(calls))
+        if not calls:
+            return
+        async with asyncio.timeout(self.reply_seconds + size / MIB + max(call.extra_seconds for call in calls)):
+            await connection.send_packed_command(b"".join(packed), check_health=False)
+            for call in calls:
+                try:
+                    reply = await connection.read_response(disable_decoding=call.binary)
+                except ResponseError as error:
+                    if is_passing(error):
+                        raise
+                    if not call.reply.done():
+                        call.reply.set_exception(translate(error))
+                else:
+                    if not call.reply.done():
+                        call.reply.set_result(reply)
+                self._calls.popleft()
+
+    async def _retry_after(self, error: Exception) -> None:
+        if isinstance(error, AuthenticationError) and not self.reached:
+            raise ConfigError(f"Redis at {self._server} refused the user name or password")
+        # A failure to find the master quotes the sentinels' settings.
+        reason = "no master found" if "No master found" in str(error) else str(error).rstrip(".") or "no reply in time"
+        failure = UnavailableError(f"cannot reach Redis at {self._server}: {reason}")
+        if not self.reached:
+            self._fail(failure)
+        elif self._patience is not None:
+            self._fail(failure, made_before=time.monotonic() - self._patience)
+        if self._calls:
+            await pause_before_retry()
+
+    def _fail(self, error: Exception, made_before: float = float("inf")) -> None:
+        while self._calls and (self._calls[0].made_at < made_before or self._calls[0].reply.done()):
+            reply = self._calls.popleft().reply
+            if not reply.done():
+                reply.set_exception(error)
+
+    async def _disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            await connection.disconnect(nowait=True)
+
+
+async def pause_before_retry() -> None:
+    await asyncio.sleep(RETRY_SECONDS * random.uniform(0.5, 1.5))
+
+
+def _pack(command: tuple[Argument, ...]) -> bytes:
+    """Several times quicker than redis-py's asyncio packer, which is most of the cost of a short call."""
+    parts = [part if isinstance(part, bytes) else str(part).encode(errors="surrogatepass") for part in command]
+    return b"*%d\r\n" % len(parts) + b"".join(b"$%d\r\n%b\r\n" % (len(part), part) for part in parts)
+
+
+def _closed() -> DispatchError:
+    return DispatchError("the client is closed")

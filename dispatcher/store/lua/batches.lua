@@ -1,0 +1,58 @@
+-- A batch is a task with no slot, whose worker submits its steps. Their ends are recorded in notices.lua, in the same
+-- step as the end itself, so a batch that is stopped at any moment still has everything that it paid for.
+
+local STEPS_A_CALL, STEP_BYTES_A_CALL = 200, MAX_PROMPT_BYTES
+
+local function need_batch(id)
+  local batch = tasks.need(id)
+  if not tasks.is_batch(batch) then refuse('INVALID', 'task ' .. quote(id) .. ' is not a batch') end
+  if batch.run == 0 then refuse('NOT_FOUND', 'batch ' .. quote(id) .. ' is unknown or expired') end
+  return batch
+end
+
+-- The steps that ended from position `cursor` of the feed on, each with its result if that is one chunk.
+define_json('steps', ACCEPTED, function(a)
+  local batch, steps, bytes, cursor = need_batch(a.id), {}, 0, a.cursor
+  for _, id in ipairs(call('LRANGE', key('steps', a.id), cursor, cursor + STEPS_A_CALL - 1)) do
+    local step = tasks.get(id)
+    cursor = cursor + 1
+    if step and not tasks.live(step) then -- else a rerun has replaced it
+      local short = step.state == 'completed' and (step.chars or 0) <= PAGE_CHARS
+      local text = short and (call('LINDEX', key('result', id), 0) or '') or nil
+      steps[#steps + 1] = {
+        id = id, item = step.item, stage = step.stage, state = step.state, run = step.run, seq = step.seq,
+        code = step.error_code, message = step.error_message, text = text, started = step.started_at ~= nil,
+      }
+      bytes = bytes + #(text or '')
+      if bytes > STEP_BYTES_A_CALL then break end
+    end
+  end
+  local more = cursor < call('LLEN', key('steps', a.id))
+  if a.mark_read and not more and not tasks.live(batch) then retention.mark_read(batch) end
+  return { steps = steps, cursor = cursor, more = more, batch = tasks.describe(batch) }
+end)
+
+-- Runs a batch that ended without completing again. Its completed steps stand; the others are replaced as they are
+-- submitted. `run` is the run that the caller saw, so that asking twice reopens once.
+define_json('reopen', NEW, function(a)
+  local batch = need_batch(a.id)
+  if tasks.live(batch) or batch.state == 'completed' or batch.run ~= a.run then return tasks.describe(batch) end
+  if batch.nested then tasks.need_claim(batch.parent, a.token) end
+  if batch.token or batch.open then refuse('STILL_RUNNING', 'batch ' .. quote(a.id) .. ' has not stopped yet') end
+  budgets.check_room(batch.request, 0)
+  retention.stop(batch)
+  outputs.delete(batch)
+  call('HDEL', key('payload', batch.id), 'checkpoint')
+  batch.state, batch.seq, batch.run = 'pending', next_number(), batch.run + 1
+  batch.ended_at, batch.error_code, batch.error_message, batch.failed, batch.after = nil, nil, nil, nil, nil
+  batch.chars, batch.raw_chars = nil, nil
+  trees.add(batch)
+  telemetry.event('submitted', batch)
+  gates.admit(batch)
+  return tasks.describe(batch)
+end)
+
+-- Refuses a name that no task could be sent to, before a batch is stored.
+define('route', READ, function(name)
+  return settings.route(name)
+end)

@@ -1,0 +1,69 @@
+-- A provider's limits, shared by the fleet.
+--   pause:MODEL         the pause after a 429, and the gap between calls as they resume
+--   calls:MODEL         the calls of the last minute, by time;  call-tokens:MODEL   their tokens, and the `total`
+
+-- A minute, and a second for the time that a call takes to reach the provider.
+local WINDOW_MS = 61000
+local FIRST_GAP_MS, GAP_FACTOR = 250, 0.75
+
+local function limits_of(model)
+  return config.pools[model] or config.pools['*']
+end
+
+-- tokensPerMinute can hold only if a call's output has a bound, and one call should not take the whole minute.
+function rates.output_cap(model, most)
+  local limit = limits_of(model).tokensPerMinute
+  return limit and math.min(most, math.ceil(limit / 4))
+end
+
+local function forget_old_calls(model)
+  for _, ticket in ipairs(due(key('calls', model), now - WINDOW_MS, 200)) do
+    call('HINCRBY', key('call-tokens', model), 'total', 0 - (call('HGET', key('call-tokens', model), ticket) or 0))
+    call('HDEL', key('call-tokens', model), ticket)
+    call('ZREM', key('calls', model), ticket)
+  end
+end
+
+-- Why a call of this size cannot start now, and for how long.
+function rates.delay(model, tokens)
+  local pause, limits = records.get('pause', model), limits_of(model)
+  if now < (pause.next_at or 0) then return 'provider_pause', pause.next_at - now end
+  if not (limits.requestsPerMinute or limits.tokensPerMinute) then return nil end
+  forget_old_calls(model)
+  local _, oldest = first(key('calls', model))
+  local total = tonumber(call('HGET', key('call-tokens', model), 'total')) or 0
+  local too_many = call('ZCARD', key('calls', model)) >= (limits.requestsPerMinute or math.huge)
+  -- A call that is larger than the limit by itself gets a minute of its own.
+  local too_large = total > 0 and total + tokens > (limits.tokensPerMinute or math.huge)
+  if oldest and (too_many or too_large) then return 'rate_limit', math.max(oldest + WINDOW_MS - now, 1) end
+end
+
+function rates.record(model, ticket, tokens)
+  local pause, limits = records.get('pause', model), limits_of(model)
+  if pause.gap_ms and pause.gap_ms > 1 then
+    pause.next_at, pause.gap_ms = now + pause.gap_ms, math.floor(pause.gap_ms * GAP_FACTOR)
+  elseif pause.gap_ms then
+    records.drop('pause', model)
+  end
+  if not (limits.requestsPerMinute or limits.tokensPerMinute) then return end
+  call('ZADD', key('calls', model), now, ticket)
+  call('HSET', key('call-tokens', model), ticket, digits(tokens))
+  call('HINCRBY', key('call-tokens', model), 'total', digits(tokens))
+  call('PEXPIRE', key('calls', model), 2 * WINDOW_MS)
+  call('PEXPIRE', key('call-tokens', model), 2 * WINDOW_MS)
+end
+
+-- Replaces a call's worst case with what it used.
+function rates.correct(model, ticket, used)
+  local counted = limits_of(model).tokensPerMinute and call('HGET', key('call-tokens', model), ticket)
+  if not counted then return end
+  local tokens = used.input_tokens + used.output_tokens
+  call('HSET', key('call-tokens', model), ticket, digits(tokens))
+  call('HINCRBY', key('call-tokens', model), 'total', digits(tokens - counted))
+end
+
+function rates.pause(model, ms)
+  local pause = records.get('pause', model)
+  pause.paused_until = math.max(pause.paused_until or 0, now + ms)
+  pause.next_at, pause.gap_ms = math.max(pause.next_at or 0, pause.paused_until), FIRST_GAP_MS
+end

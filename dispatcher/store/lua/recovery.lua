@@ -1,0 +1,63 @@
+-- Noticing dead workers. Every worker and sweeper does it as part of its heartbeat, so none of them is essential.
+
+local MAX_GRACE_MS = 3000
+
+local function forget(worker)
+  call('ZREM', key('workers'), worker)
+  records.drop('worker', worker)
+end
+
+-- Takes back a worker's tasks, then forgets it. False if some remain.
+local function evict(worker, uses_attempt)
+  while not chores.tired() do
+    local id = call('SRANDMEMBER', key('held', worker))
+    if not id then
+      forget(worker)
+      return true
+    end
+    local task = tasks.get(id)
+    if task and task.worker == worker then leases.take_back(task, uses_attempt) else call('SREM', key('held', worker), id) end
+  end
+  return false
+end
+
+-- Replies with the milliseconds until there could be something to recover.
+local function recover()
+  -- If nobody has been heard for a while, it may be Redis that was away. Live workers then get a moment to come back
+  -- and hand in their tasks, so that an outage uses up no attempts.
+  local pulse = records.get('pulse')
+  if now - (pulse.active_at or now) > config.leaseMs / 2 then
+    pulse.next_at = now + math.min(config.leaseMs, MAX_GRACE_MS)
+  end
+  pulse.active_at = now
+  if now < (pulse.next_at or 0) then return pulse.next_at - now end
+  for _, worker in ipairs(due(key('workers'), now, 20)) do
+    if not evict(worker, true) then return 0 end
+  end
+  local _, expires_at = first(key('workers'))
+  return expires_at and math.max(expires_at - now, 0) or config.leaseMs
+end
+
+-- `progress` lists {id, token, activity} for the tasks that have made some. With no `worker`, the caller is a sweeper.
+define_json('heartbeat', ACCEPTED, function(a)
+  local known = true
+  if a.worker then
+    known = call('ZSCORE', key('workers'), a.worker) ~= false
+    leases.renew(a.worker)
+    records.get('worker', a.worker).about = a.about
+  else
+    records.get('pulse').sweeper_until = now + config.leaseMs
+  end
+  for _, entry in ipairs(a.progress or {}) do
+    local task = tasks.claimed(entry.id, entry.token)
+    if task then task.progress_at, task.activity = now, entry.activity or task.activity end
+  end
+  memo.jobs_changed = true -- in case a worker died with the wake token
+  chores.rest()
+  return { known = known, next_check_ms = recover(), lease_ms = config.leaseMs }
+end)
+
+-- A worker that shuts down hands back whatever it still holds. Says whether it is done.
+define('retire', ACCEPTED, function(worker)
+  return evict(worker, false)
+end)

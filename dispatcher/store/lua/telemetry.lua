@@ -1,0 +1,35 @@
+-- The capped log of transitions, and the fleet's counters. No counter's name holds a task or parent id.
+
+local EVENTS_KEPT = 1000
+
+function telemetry.event(kind, task)
+  call('XADD', key('events'), 'MAXLEN', '~', EVENTS_KEPT, '*', 'event', kind, 'task', task.id, 'parent', task.parent)
+end
+
+function telemetry.count(name, model, label, amount)
+  local field = name .. '\t' .. (model or '') .. '\t' .. (label or '')
+  memo.counts[field] = (memo.counts[field] or 0) + (amount or 1)
+end
+
+-- A histogram: one counter for the first bucket that holds the value, and one for the sum.
+function telemetry.observe(name, model, ms)
+  local bucket = 'inf'
+  for _, bound in ipairs(DURATION_BUCKETS_MS) do
+    if ms <= bound then
+      bucket = bound
+      break
+    end
+  end
+  telemetry.count(name, model, bucket)
+  telemetry.count(name, model, 'sum', math.max(ms, 0))
+end
+
+function telemetry.save()
+  for field, amount in pairs(memo.counts) do
+    if amount ~= 0 then call('HINCRBY', key('metrics'), field, digits(amount)) end
+  end
+end
+
+define('counters', READ, function()
+  return hash(key('metrics'))
+end)

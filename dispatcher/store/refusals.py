@@ -1,0 +1,72 @@
+"""From an error reply to the exception that it stands for."""
+
+from __future__ import annotations
+
+import json
+
+from redis.exceptions import NoPermissionError, OutOfMemoryError, ReadOnlyError, ResponseError
+
+from dispatcher.errors import (
+    BudgetExceededError,
+    ClaimLostError,
+    ConfigError,
+    ConflictError,
+    DispatchError,
+    InvalidInputError,
+    LimitError,
+    NotFoundError,
+    QueueFullError,
+    StillRunningError,
+    StoreFullError,
+)
+
+
+class UnpublishedError(ConfigError):
+    """The namespace has no settings: it is new, or Redis has lost its data."""
+
+
+class MissingInputsError(NotFoundError):
+    def __init__(self, message: str, digests: list[str] | None = None) -> None:
+        super().__init__(message)
+        self.digests = digests or []
+
+
+_BY_CODE: dict[str, type[DispatchError]] = {
+    "INVALID": InvalidInputError,
+    "CONFLICT": ConflictError,
+    "NOT_FOUND": NotFoundError,
+    "MISSING_INPUTS": MissingInputsError,
+    "STILL_RUNNING": StillRunningError,
+    "LIMIT": LimitError,
+    "QUEUE_FULL": QueueFullError,
+    "BUDGET_EXCEEDED": BudgetExceededError,
+    "CLAIM_LOST": ClaimLostError,
+    "CONFIG": ConfigError,
+    "UNPUBLISHED": UnpublishedError,
+}
+
+# The server is failing over, is busy with a script, cannot write to its disk, or has lost the library.
+_PASSING = ("UNBLOCKED", "MASTERDOWN", "NOREPLICAS", "BUSY", "MISCONF", "Function not found", "Can not execute a")
+
+
+def is_passing(error: ResponseError) -> bool:
+    """Whether the same command can succeed later, on a new connection."""
+    return isinstance(error, ReadOnlyError) or str(error).startswith(_PASSING)
+
+
+def translate(error: ResponseError) -> DispatchError:
+    code, _, details = str(error).partition(" ")
+    if code in _BY_CODE:
+        fields = json.loads(details)
+        return _BY_CODE[code](fields.pop("message"), **fields)
+    if isinstance(error, OutOfMemoryError):
+        return StoreFullError("Redis is at its maxmemory, and takes no new work until retention frees some")
+    if isinstance(error, NoPermissionError):
+        return ConfigError(f"Redis refused this user: {error}")
+    if code in ("MOVED", "CROSSSLOT", "CLUSTERDOWN") or "Cluster" in type(error).__name__:
+        return cluster_error()
+    return DispatchError(f"Redis failed: {error}")
+
+
+def cluster_error() -> ConfigError:
+    return ConfigError("Redis Cluster is not supported: use one server, or Sentinel, and shard by namespace")

@@ -1,0 +1,201 @@
+"""What the client returns. Times are milliseconds since the epoch, by the clock of Redis; costs are US dollars."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from decimal import ROUND_CEILING, Decimal
+from typing import Literal, NamedTuple, get_args
+
+from dispatcher.errors import InvalidInputError
+
+State = Literal["pending", "running", "parked", "completed", "error", "cancelled", "timeout"]
+WaitingOn = Literal[
+    "model_full",
+    "parent_cap",
+    "team_cap",
+    "member",  # for any member of its team to be idle
+    "dependency",
+    "session",  # for its turn in the conversation
+    "children",
+    "budget",
+    "provider_pause",
+    "rate_limit",
+    "worker",  # it has its slot, and every worker is at --max-jobs
+    "no_worker",
+]
+STATES: tuple[State, ...] = get_args(State)
+
+NANOS_PER_DOLLAR = 1_000_000_000
+
+
+def nanos(dollars: float | Decimal) -> int:
+    """Dollars as the billionths that Redis adds up exactly."""
+    if isinstance(dollars, bool) or not isinstance(dollars, int | float | Decimal) or not 0 <= float(dollars) <= 1e6:
+        raise InvalidInputError(f"a cost must be a number of dollars from 0 to 1,000,000, not {dollars!r}")
+    # Rounding first drops a float's own noise, as in 0.1 * 3.
+    return int(round(Decimal(str(dollars)) * NANOS_PER_DOLLAR, 3).to_integral_value(ROUND_CEILING))
+
+
+class Claim(NamedTuple):
+    """A running task's right to act, which Redis checks on each write. It can stand as a `parent`."""
+
+    task_id: str
+    token: str
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    """A pointer to content that is stored in Redis."""
+
+    name: str
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class TaskError:
+    code: str
+    message: str
+
+
+@dataclass(slots=True)
+class Activity:
+    """What a task has done so far, as its worker last reported it."""
+
+    updates: int = 0  # signs of progress of any kind
+    turns: int = 0
+    steps: int = 0
+    tool_calls: int = 0
+    last_tool: str = ""
+    last_output: str = ""
+
+
+@dataclass(slots=True)
+class Task:
+    id: str
+    state: State
+    subagent: str | None  # None on a team's board, until a member takes it
+    model: str | None  # None for a batch too
+    parent: str
+    request: str
+    session: str
+    prompt: str  # its first 256 bytes
+    created_at: int
+    description: str = ""
+    priority: int = 0
+    depth: int = 1
+    nested: bool = False  # its parent is a task
+    sync: bool = False
+    waiting_on: WaitingOn | None = None
+    attempts: int = 0
+    error: TaskError | None = None
+    usage: Usage = Usage()
+    started_at: int | None = None
+    ended_at: int | None = None
+    expires_at: int | None = None  # when it times out if it has not started
+    timeout_ms: int | None = None
+    worker: str | None = None  # set for as long as a worker holds it, which a stopped task outlasts briefly
+    live_children: int = 0
+    activity: Activity | None = None
+    team: str | None = None
+    member: str | None = None
+    items: ItemCounts | None = None  # of a batch
+    sequence: int = 0  # its place in the order of submission
+
+    @property
+    def ended(self) -> bool:
+        return self.ended_at is not None
+
+
+@dataclass(frozen=True, slots=True)
+class ItemCounts:
+    total: int
+    done: int
+    failed: int
+    run: int  # 1, and one more each time that the batch is run again
+
+
+@dataclass(frozen=True, slots=True)
+class Page:
+    text: str
+    total_chars: int
+    next_offset: int | None
+    had_fence: bool
+    file: str | None  # a copy of the whole result, if it is long and this machine can see it
+
+
+@dataclass(frozen=True, slots=True)
+class Amounts:
+    """One figure for each limit of a request. None means that there is no limit."""
+
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    cost: float | None = None
+    sessions: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestUsage:
+    parent: str
+    input_tokens: int
+    output_tokens: int
+    cost: float
+    sessions: int
+    reserved: Usage
+    limits: Amounts
+    remaining: Amounts  # limits less what is spent
+    exhausted: str | None  # why it takes no new task, if so
+    live_tasks: int
+    by_subagent: dict[str, Usage] = field(default_factory=dict)
+    by_model: dict[str, Usage] = field(default_factory=dict)
+    by_session: dict[str, Usage] = field(default_factory=dict)  # the 100 dearest that are still kept
+
+
+@dataclass(frozen=True, slots=True)
+class PoolStatus:
+    model: str
+    active: int
+    background: int
+    waiting: int
+    max_concurrent: int
+    sync_reserved: int
+    max_queue_depth: int
+    max_active_per_parent: int
+    paused_ms: int
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStatus:
+    id: str
+    tasks: int
+    host: str = ""
+    pid: int = 0
+    max_jobs: int = 0
+    tools: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    namespace: str
+    now: int
+    pools: list[PoolStatus]
+    workers: list[WorkerStatus]
+    sweeper: bool
+    unclaimed: int  # tasks that have a slot and no worker yet
+    tasks: int  # live and retained
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """An entry of the capped log of transitions."""
+
+    id: str
+    kind: str  # submitted, started, parked, resumed, requeued, or the state that the task ended in
+    task_id: str
+    parent: str

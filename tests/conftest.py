@@ -1,0 +1,18 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.fleet import Fleet  # noqa: E402
+from tests.support.servers import RedisServer  # noqa: E402
+
+
+@pytest.fixture
+def server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+async def fleet(server, tmp_path):
+    async with Fleet(server, tmp_path) as fleet:
+        yield fleet

@@ -1,0 +1,120 @@
+"""What must be true of a namespace between any two calls, worked out from its raw keys.
+
+It takes several commands, so nothing may be changing the namespace meanwhile.
+"""
+
+import json
+from collections import Counter, defaultdict
+
+AMOUNTS = ("input_tokens", "output_tokens", "cost")
+# What a namespace keeps for as long as it exists, or for a few minutes by itself.
+LASTING = {"config", "sequence", "events", "metrics", "models", "pulse", "pause", "sent", "calls", "call-tokens"}
+OF_WORKERS = {"workers", "worker"}
+
+
+def snapshot(redis, namespace):
+    """kind -> id -> value. A sorted set is a dict in order."""
+    keys = redis.keys(f"{namespace}:*")
+    with redis.pipeline(transaction=False) as pipe:
+        for key in keys:
+            pipe.type(key)
+        types = pipe.execute()
+        for key, kind in zip(keys, types, strict=True):
+            read = {"hash": pipe.hgetall, "set": pipe.smembers}.get(kind, pipe.exists)
+            pipe.zrange(key, 0, -1, withscores=True) if kind == "zset" else read(key)
+        values = pipe.execute()
+    found = defaultdict(dict)
+    for key, kind, value in zip(keys, types, values, strict=True):
+        name, _, subject = key.removeprefix(f"{namespace}:").partition(":")
+        found[name][subject] = dict(value) if kind == "zset" else value
+    return found
+
+
+def grouped(tasks, by, where):
+    groups = defaultdict(set)
+    for task_id, task in tasks.items():
+        if where(task):
+            groups[by(task)].add(task_id)
+    return dict(groups)
+
+
+def members(keys):
+    return {subject: set(value) for subject, value in keys.items()}
+
+
+def owner(task):
+    return task.get("owner", task["parent"])
+
+
+def check_invariants(redis, namespace="dispatch"):
+    keys = snapshot(redis, namespace)
+    tasks = keys["task"]
+
+    def agree(kind, by, where):
+        assert members(keys[kind]) == grouped(tasks, by, where), f"{kind} does not agree with the tasks"
+
+    def model(task):
+        return task["model"]
+
+    agree("tasks", lambda task: "", lambda task: True)
+    agree("live", lambda task: task["request"], lambda task: "ended_at" not in task)
+    agree("slots", model, lambda task: "slot" in task)
+    agree("sync-slots", model, lambda task: "slot" in task and "lane" in task)
+    agree("waiters", model, lambda task: task.get("at") == "queue")
+    agree("queue", lambda t: f"{t['model']}\t{owner(t)}", lambda t: t.get("at") == "queue" and "lane" not in t)
+    agree("expiry", lambda task: "", lambda task: "expires_at" in task)
+    agree("held", lambda task: task["worker"], lambda task: "token" in task)
+    agree("session-line", lambda task: task["session"], lambda task: task.get("at") == "session")
+    agree("budget-line", lambda task: task["request"], lambda task: "in_budget_line" in task)
+    agree("seats", lambda task: task["team"], lambda task: "seat" in task)
+    agree("team-line", lambda task: task["team"], lambda task: task.get("at") == "team")
+    agree("board-line", lambda task: task["team"], lambda task: task.get("at") == "board")
+    assert set(keys["jobs"].get("", ())) == {task["job"] for task in tasks.values() if task.get("at") == "job"}
+    assert set(redis.keys(f"arq:*:{namespace}:*")) == {f"arq:job:{t['job']}" for t in tasks.values() if "job" in t}
+
+    for task_id, task in tasks.items():
+        ended = "ended_at" in task
+        assert ended == (task["state"] not in ("pending", "running", "parked")), task_id
+        assert not (ended and "at" in task), f"{task_id} has ended and stands in a line"
+        assert task["state"] != "pending" or "at" in task, f"{task_id} is pending and stands in no line"
+        assert task["state"] not in ("running", "parked") or "token" in task, f"{task_id} has no worker"
+        assert task["state"] != "running" or "slot" in task or "model" not in task, f"{task_id} runs with no slot"
+        assert task["state"] != "parked" or "slot" not in task, f"{task_id} is parked with a slot"
+        assert not ended or "token" in task or not task.keys() & {"slot", "seat", "hold"}, f"{task_id} holds on"
+
+    active = Counter((t["model"], owner(t)) for t in tasks.values() if "slot" in t and "lane" not in t)
+    counted = {(name, parent): int(n) for name, counts in keys["parents"].items() for parent, n in counts.items()}
+    assert counted == active
+
+    reserved = defaultdict(Counter)
+    for task in tasks.values():
+        if "hold" in task:
+            reserved[task["request"]].update(json.loads(task["hold"])["reserved"])
+    for name, ledger in keys["budget"].items():
+        if name.startswith("request:"):
+            for amount in AMOUNTS:
+                assert int(ledger.get(f"reserved_{amount}", 0)) == reserved[name.removeprefix("request:")][amount], name
+
+    if "chores" not in keys and keys["waiters"]:
+        _check_no_slot_is_idle(keys, tasks, active)
+    return keys
+
+
+def _check_no_slot_is_idle(keys, tasks, active):
+    pools = json.loads(keys["config"][""]["pools"])
+    for name, waiters in keys["waiters"].items():
+        limits = pools.get(name, pools["*"])
+        used = len(keys["slots"].get(name, ()))
+        background = used - len(keys["sync-slots"].get(name, ()))
+        for task in (tasks[task_id] for task_id in waiters if used < limits["maxConcurrent"]):
+            assert "lane" not in task and (
+                background >= limits["maxConcurrent"] - limits["syncReservedSlots"]
+                or active[name, owner(task)] >= limits["maxActivePerParent"]
+            ), f"a slot of {name} is free while an eligible task waits"
+
+
+def leftovers(redis, namespace="dispatch"):
+    """The keys that should be gone once all tasks have ended and retention has passed."""
+    keys = snapshot(redis, namespace)
+    left = [f"{kind}:{subject}" for kind in keys.keys() - LASTING - OF_WORKERS for subject in keys[kind]]
+    return sorted(left + redis.keys(f"arq:*:{namespace}:*"))

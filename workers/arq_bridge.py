@@ -1,0 +1,71 @@
+"""Runs claimed jobs through arq's `run_job`, with arq's own pick-up and bookkeeping taken out.
+
+arq polls for jobs, and marks one as in progress with a key that has no owner and outlives a crash. Here the claim is
+made by a Redis function, which also brings the job's JSON and later deletes its key. So `run_job` has no need of Redis:
+that saves two round trips a job, and lets accepted work run on a full server.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, Self, cast
+
+import arq
+from arq.constants import job_key_prefix
+
+
+class _ClaimedJobs:
+    """Stands in for arq's Redis pool, as far as `run_job` uses it: one transaction that reads the job."""
+
+    def __init__(self) -> None:
+        self.texts: dict[str, str] = {}
+        self._asked = ""
+
+    def pipeline(self, transaction: bool) -> Self:
+        return self
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        pass
+
+    def get(self, key: str) -> None:
+        self._asked = key.removeprefix(job_key_prefix)
+
+    def incr(self, key: str) -> None:
+        pass
+
+    def expire(self, key: str, seconds: int) -> None:
+        pass
+
+    async def execute(self) -> tuple[str, int, bool]:
+        return self.texts.pop(self._asked), 1, True  # attempts are counted in the task, so to arq each is the first
+
+
+class ArqWorker(arq.Worker):
+    def __init__(self, run_task: Callable[[dict[str, Any], str], Awaitable[None]], queue_name: str) -> None:
+        self._claimed = _ClaimedJobs()
+        super().__init__(
+            [arq.func(cast("Any", run_task), name="run_task")],
+            queue_name=queue_name,
+            redis_pool=cast("arq.ArqRedis", self._claimed),
+            job_deserializer=json.loads,  # never pickle
+            handle_signals=False,
+            # Timeouts, retries and results are the dispatcher's.
+            job_timeout=cast("Any", None),
+            retry_jobs=False,
+            keep_result=0,
+            log_results=False,
+        )
+
+    async def run_claimed(self, job_id: str, text: str, claimed_at_ms: int) -> None:
+        self._claimed.texts[job_id] = text
+        await self.run_job(job_id, claimed_at_ms)
+
+    async def finish_job(self, *_: Any, **__: Any) -> None:
+        pass
+
+    async def finish_failed_job(self, *_: Any, **__: Any) -> None:
+        pass

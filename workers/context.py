@@ -1,0 +1,174 @@
+"""The `ctx` that a handler is given."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Any, Unpack
+
+from dispatcher import paths
+from dispatcher.client.inputs import find_sources
+from dispatcher.client.tasks import TaskOptions
+from dispatcher.errors import InvalidInputError, QueueFullError
+from dispatcher.store.base import to_text
+from dispatcher.store.working import Spend
+from dispatcher.types import Page, Task, nanos
+from workers.prices import price_of
+from workers.run import Run
+
+_LOAD: Any = object()
+_MAX_TOKENS = 10**12
+
+
+class Context:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._client = run.host.client
+        self._occurrences: Counter[str] | None = None
+        self.prompt = run.prompt
+        self.task_id = run.task.id
+        self.parent = run.task.parent
+        self.session = run.task.session
+        self.attempt = run.task.attempts
+        self.inputs = run.inputs
+
+    @property
+    def cwd(self) -> Path:
+        return self._run.cwd
+
+    def progress(self, note: object = None) -> None:
+        """Says that the task is not stuck. The note shows in `dispatcher show` and in supervision notices."""
+        self._run.check()
+        self._run.progress(None if note is None else str(note))
+
+    async def checkpoint(self, value: Any = _LOAD) -> Any:
+        """Saves a JSON value for a retry. With no argument, returns the last one saved, or None."""
+        self._run.check()
+        if value is not _LOAD:
+            await self._run.save(to_text("the checkpoint", value))
+        return json.loads(self._run.checkpoint or "null")
+
+    async def messages(self) -> list[str]:
+        """The messages that were sent to this task since the last call."""
+        return await self._run.mailbox.take_messages()
+
+    @asynccontextmanager
+    async def spend(
+        self, *, input_tokens: int = 0, output_tokens: int = 0, cost: float | None = None
+    ) -> AsyncIterator[Reservation]:
+        """Reserves the most that the block can use. Without a `settle` inside it, all of that is charged."""
+        reservation = Reservation(self._run, priced(self._run, input_tokens, output_tokens, cost))
+        await self._run.spending.reserve(reservation.used)
+        try:
+            yield reservation
+        finally:
+            await self._run.spending.settle(reservation.used)
+
+    def report_usage(
+        self, *, input_tokens: int = 0, output_tokens: int = 0, cost: float | None = None
+    ) -> Awaitable[None]:
+        """Charges usage that is known only afterwards. Await it to know that Redis has it."""
+        return self._run.spending.report(priced(self._run, input_tokens, output_tokens, cost))
+
+    async def dispatch(
+        self, subagent: str, prompt: str, *, wait_for_room: bool = True, **options: Unpack[TaskOptions]
+    ) -> Task:
+        """Starts a child. A retry of this task that makes the same call gets the same child."""
+        self._run.check()
+        if cwd := self.child_cwd(options.get("cwd")):
+            options["cwd"] = cwd
+        if (inputs := options.get("inputs")) is not None:
+            options["inputs"] = sources = await asyncio.to_thread(find_sources, inputs)
+            inputs = [(source.pointer.name, source.pointer.digest) for source in sources]
+        if (after := options.get("after")) is not None and not isinstance(after, str):
+            options["after"] = list(after)
+        if options.get("task_id") is None:
+            content = [options.get(name) for name in ("session", "schema", "after", "cwd")]
+            options["task_id"] = self.child_id(subagent, prompt, inputs, content)
+        try:
+            return await self._client.dispatch(subagent, prompt, parent=self._run.claim, wait_for_room=False, **options)
+        except QueueFullError:
+            if not wait_for_room:
+                raise
+        async with self._run.parking.parked():
+            return await self._client.dispatch(subagent, prompt, parent=self._run.claim, **options)
+
+    async def wait(self, task: Task | str, timeout: float | None = None) -> Task:
+        """The task once it has ended. Meanwhile this one is parked, and holds no slot."""
+        self._run.check()
+        self._run.parking.refuse_inside_call("wait for a task")
+        found = await self._client.get(task if isinstance(task, str) else task.id)
+        if found.ended:
+            return found
+        async with self._run.parking.parked():
+            return await self._client.wait(found.id, timeout)
+
+    async def output(self, /, task_id: str, **page: Any) -> Page:
+        self._run.check()
+        return await self._client.output(task_id, **page)
+
+    async def run(self, subagent: str, prompt: str, **options: Unpack[TaskOptions]) -> str:
+        """Dispatches a child and returns its whole result. Raises TaskFailedError if it does not complete."""
+        self._run.parking.refuse_inside_call("wait for a task")
+        child = await self.dispatch(subagent, prompt, **options)
+        try:
+            return await self._client.result(await self.wait(child))
+        except asyncio.CancelledError:
+            # The handler gave up on the child. If instead this task is being handed back, its retry needs the child.
+            if not self._run.stopped:
+                await self._run.store.cancel(child.id)
+            raise
+
+    async def cancel(self, task_id: str) -> Task:
+        self._run.check()
+        return await self._client.cancel(task_id)
+
+    async def send(self, task_id: str, text: str) -> Task:
+        return await self._client.send(task_id, text, sender=self._run.claim, message_id=self.child_id(task_id, text))
+
+    def child_id(self, *content: object) -> str:
+        """An id that follows from this task, the content, and how often this attempt has asked for that content."""
+        task = self._run.task
+        digest = hashlib.sha256(json.dumps([task.id, task.sequence, content], default=str).encode()).hexdigest()
+        self._occurrences = self._occurrences or Counter()
+        self._occurrences[digest] += 1
+        return hashlib.sha256(f"{digest}:{self._occurrences[digest]}".encode()).hexdigest()[:20]
+
+    def child_cwd(self, given: object = None) -> str | None:
+        """A child's folder, from the workspace down. It is this task's own, or lies inside that."""
+        run = self._run
+        folder = Path(str(given or ""))
+        inside = folder.relative_to(run.cwd) if folder.is_relative_to(run.cwd) else folder
+        found = paths.resolve_folder(run.cwd, str(inside)) if given else run.cwd
+        return None if found == run.host.workspace else str(found.relative_to(run.host.workspace))
+
+
+class Reservation:
+    def __init__(self, run: Run, reserved: Spend) -> None:
+        self._run = run
+        self._reserved = self.used = reserved
+
+    def settle(
+        self, *, input_tokens: int | None = None, output_tokens: int | None = None, cost: float | None = None
+    ) -> None:
+        """Gives what was really used. What is left out stays as reserved, but a cost follows from priced tokens."""
+        input_tokens = self._reserved.input_tokens if input_tokens is None else input_tokens
+        output_tokens = self._reserved.output_tokens if output_tokens is None else output_tokens
+        self.used = priced(self._run, input_tokens, output_tokens, cost, unpriced=self._reserved.cost)
+
+
+def priced(run: Run, input_tokens: int, output_tokens: int, cost: float | None, *, unpriced: int = 0) -> Spend:
+    """Usage as the store takes it. With no `cost`, the tokens are priced by the task's model, if that has a price."""
+    for tokens in (input_tokens, output_tokens):
+        if isinstance(tokens, bool) or not isinstance(tokens, int) or not 0 <= tokens <= _MAX_TOKENS:
+            raise InvalidInputError(f"a count of tokens must be a whole number from 0, not {tokens!r}")
+    if cost is not None:
+        return Spend(input_tokens, output_tokens, nanos(cost))
+    model = run.subagent.model
+    price = price_of(model, run.host.role.models.get(model)) if input_tokens or output_tokens else None
+    return Spend(input_tokens, output_tokens, price.cost(input_tokens, output_tokens) if price else unpriced)

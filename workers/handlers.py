@@ -1,0 +1,53 @@
+"""Finding a handler from its reference in role.yaml."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from functools import cache, reduce
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dispatcher.errors import ConfigError
+
+
+def load_handler(reference: str, folder: Path) -> Callable[[Any], Any]:
+    """`reference` is FILE.py:function, from the role's folder, or package.module:function."""
+    where, _, name = reference.rpartition(":")
+    try:
+        module = _import_file(folder / where) if where.endswith(".py") else _import_module(where, folder)
+        handler: Callable[[Any], Any] = reduce(getattr, name.split("."), module)  # type: ignore[assignment]
+    except Exception as error:
+        raise ConfigError(f"cannot load the handler {reference}: {type(error).__name__}: {error}") from None
+    if not callable(handler):
+        raise ConfigError(f"the handler {reference} is not a function")
+    return handler
+
+
+def _import_module(name: str, folder: Path) -> ModuleType:
+    _search(folder)
+    return importlib.import_module(name)
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    _search(path.parent)
+    # Under its own name, so that its neighbours import the same module, unless that name means something else here.
+    name = path.stem.replace(".", "_")
+    found = sys.modules[name].__spec__ if name in sys.modules else importlib.util.find_spec(name)
+    if found and found.origin == str(path):
+        return importlib.import_module(name)
+    spec = importlib.util.spec_from_file_location(f"_handlers_{len(sys.modules)}_{name}", path)
+    assert spec and spec.loader
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _search(folder: Path) -> None:
+    # Last, so that a user's file cannot stand in for a module that the worker imports later.
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))

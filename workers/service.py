@@ -1,0 +1,128 @@
+"""A worker process from start to stop."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import secrets
+import socket
+from collections.abc import Awaitable, Coroutine
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from dispatcher import Dispatcher
+from dispatcher.config import FleetConfig, Role
+from dispatcher.errors import ConfigError, DispatchError
+from dispatcher.store import Store
+from dispatcher.store.operating import StoredConfig
+from workers.host import Capacity, Host
+from workers.lease import Holder, Lease
+from workers.runners import Runners
+from workers.settings import LiveSettings, join_fleet
+from workers.sidecars import tidy_as_tasks_end
+from workers.toolbox.servers import Servers
+from workers.worker import TaskWorker
+
+log = structlog.get_logger()
+
+DEFAULT_MAX_JOBS = 100
+DEFAULT_GRACE_SECONDS = 25.0
+_HAND_BACK_SECONDS = 3.0
+
+
+async def run_worker(
+    role: Role,
+    url: str,
+    namespace: str,
+    *,
+    stop: asyncio.Event,
+    workspace: Path | None = None,
+    max_jobs: int = DEFAULT_MAX_JOBS,
+    grace: float = DEFAULT_GRACE_SECONDS,
+) -> None:
+    """Works until `stop` is set, and then lets tasks finish for `grace` seconds. Cancelling it skips the grace."""
+    worker_id = f"{socket.gethostname()[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
+    async with AsyncExitStack() as exits:
+        client = await exits.enter_async_context(Dispatcher(url, namespace, patience=None))
+        store = client.store
+        await refuse_evicting_server(store)
+        # The role is tried out before it is published, so that a broken one changes nothing.
+        live = LiveSettings(store, StoredConfig("", FleetConfig(role.published)))
+        servers = await exits.enter_async_context(Servers(role))
+        host = Host(role, (workspace or role.folder).resolve(), client, live, Capacity(max_jobs), servers)
+        runners = Runners(host)
+        exits.push_async_callback(runners.close)
+        for kind in sorted({subagent.kind for subagent in role.subagents.values()}):
+            await runners.get(kind)
+
+        live.revision, live.config = await join_fleet(store, role, worker_id)
+        exits.push_async_callback(_retire, store, worker_id)
+        worker = TaskWorker(worker_id, host, runners)
+
+        def about() -> str:
+            return json.dumps(
+                {"host": socket.gethostname(), "pid": os.getpid(), "max_jobs": max_jobs, "tools": host.tools}
+            )
+
+        lease = Lease(store, live, Holder(worker_id, about, worker.runs, worker.lease_lost, worker.lease_renewed))
+        lease.start()
+        exits.push_async_callback(lease.stop)
+
+        def settings_changed() -> None:
+            lease.renew_now()  # leaseMs may be shorter now
+            worker.settings_changed()
+
+        live.on_change = settings_changed
+        ended = asyncio.Event()
+        worker.on_end = ended.set
+        log.info("worker ready", worker=worker_id, redis=str(store.server), namespace=namespace, max_jobs=max_jobs)
+        if role.ignored_keys:
+            log.info("role keys passed over", keys=", ".join(role.ignored_keys))
+        services = [worker.main(), live.follow(), tidy_as_tasks_end(store, live, host.workspace, ended)]
+        await with_services(_work_until(stop, worker, grace), services)
+    log.info("worker stopped", worker=worker_id)
+
+
+async def _work_until(stop: asyncio.Event, worker: TaskWorker, grace: float) -> None:
+    try:
+        await stop.wait()
+        log.info("worker stopping", tasks=len(worker.attempts), grace_seconds=grace)
+        await worker.drain(grace)
+    finally:
+        await worker.drain(0)
+        await worker.until_idle(_HAND_BACK_SECONDS)
+
+
+async def with_services(main: Awaitable[object], services: list[Coroutine[Any, Any, None]]) -> None:
+    """Runs `main` beside services that outlast its clean-up. If one of them fails, so does the whole."""
+    first = asyncio.ensure_future(main)
+    tasks = [asyncio.create_task(service) for service in services]
+    try:
+        done, _ = await asyncio.wait([first, *tasks], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for group in ([first], tasks):
+            for task in group:
+                task.cancel()
+            await asyncio.gather(*group, return_exceptions=True)
+    error = done.pop().exception()
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if error:
+        raise error
+
+
+async def _retire(store: Store, worker_id: str) -> None:
+    with suppress(DispatchError, TimeoutError):  # the lease will run out instead
+        async with asyncio.timeout(_HAND_BACK_SECONDS):
+            await store.retire(worker_id)
+
+
+async def refuse_evicting_server(store: Store) -> None:
+    info = await store.server_info()
+    policy = info.get("maxmemory_policy", "")
+    if int(info.get("maxmemory", 0)) and policy.startswith("allkeys"):
+        raise ConfigError(f"Redis has maxmemory-policy {policy}, which would drop tasks: set it to noeviction")
