@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import sys
 
 import structlog
@@ -15,12 +16,17 @@ from dispatcher.text import one_line, printable
 LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
 
+def log_level(default: str) -> str:
+    """The level that ROLEBOX_LOG_LEVEL asks for."""
+    level = os.environ.get("ROLEBOX_LOG_LEVEL", "").strip().lower() or default
+    if level not in LEVELS:
+        raise ConfigError(f"ROLEBOX_LOG_LEVEL must be one of {', '.join(LEVELS)}, not {level!r}")
+    return level
+
+
 def configure_logging(level: str = "info") -> None:
     """Set up structlog for this process, and give what libraries write with `logging` the same form."""
-    threshold = LEVELS.get(level.lower())
-    if threshold is None:
-        raise ConfigError(f"The log level must be one of {', '.join(LEVELS)}, not {level!r}")
-    terminal = sys.stderr.isatty()
+    threshold, terminal = LEVELS[level.lower()], sys.stderr.isatty()
     fields: list[Processor] = [
         structlog.contextvars.merge_contextvars,
         structlog.processors.add_log_level,

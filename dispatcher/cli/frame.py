@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
-import os
 import signal
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
@@ -15,7 +14,11 @@ from typing import Annotated, Any
 import typer
 import uvloop
 
-from dispatcher.logs import configure_logging
+from dispatcher.config.environment import NAMESPACE_VARIABLE, REDIS_URL_VARIABLE
+from dispatcher.logs import configure_logging, log_level
+from dispatcher.store import DEFAULT_NAMESPACE
+
+DEFAULT_ROLE = Path("role.yaml")
 
 
 def _shared(name: str, metavar: str | None, text: str, envvar: str | None = None) -> Any:
@@ -26,12 +29,14 @@ def _shared(name: str, metavar: str | None, text: str, envvar: str | None = None
 class Options:
     """The options that every command takes."""
 
-    role: Annotated[Path, _shared("--role", "PATH", "The role file.")] = Path("role.yaml")
+    role: Annotated[Path, _shared("--role", "PATH", "The role file, or its folder.")] = DEFAULT_ROLE
     redis_url: Annotated[
         str | None,
-        _shared("--redis-url", "URL", "The fleet's Redis. Default: local mode.", "ROLEBOX_DISPATCH_REDIS_URL"),
+        _shared("--redis-url", "URL", "The fleet's Redis. Default: local mode.", REDIS_URL_VARIABLE),
     ] = None
-    namespace: Annotated[str, _shared("--namespace", "NAME", "The prefix of the fleet's keys.")] = "dispatch"
+    namespace: Annotated[str, _shared("--namespace", "NAME", "The prefix of the fleet's keys.", NAMESPACE_VARIABLE)] = (
+        DEFAULT_NAMESPACE
+    )
     model: Annotated[str | None, _shared("--model", "PROVIDER/MODEL", "Use this in place of the role's model.")] = None
     workspace: Annotated[
         Path | None, _shared("--workspace", "PATH", "Where tasks work and state is kept. Default: the role's folder.")
@@ -39,9 +44,14 @@ class Options:
     json: Annotated[bool, _shared("--json", None, "Print JSON.")] = False
 
     @property
+    def role_file(self) -> Path:
+        """`--role` may name the file's folder."""
+        return self.role / "role.yaml" if self.role.is_dir() else self.role
+
+    @property
     def folder(self) -> Path:
         """The workspace in force."""
-        return (self.workspace or self.role.parent).resolve()
+        return (self.workspace or self.role_file.parent).resolve()
 
 
 def command(function: Callable[..., Any]) -> Callable[..., None]:
@@ -52,7 +62,7 @@ def command(function: Callable[..., Any]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def call(**values: Any) -> None:
-        configure_logging(os.environ.get("ROLEBOX_LOG_LEVEL") or "warning")
+        configure_logging(log_level("warning"))
         options = Options(**{name: values.pop(name) for name in shared})
         result = function(options, **values)
         if inspect.iscoroutine(result):

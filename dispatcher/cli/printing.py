@@ -27,6 +27,10 @@ def note(message: str) -> None:
     print(one_line(message), file=sys.stderr, flush=True)
 
 
+def warn_of_no_worker() -> None:
+    note("No worker is alive: tasks wait until `dispatcher worker` is started.")
+
+
 def table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> str:
     """Aligned columns, one line a row and never cut, so that an id can be copied and `grep` works."""
     lines = [["-" if cell is None else one_line(str(cell)) for cell in row] for row in (header, *rows) if row]

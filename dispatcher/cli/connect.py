@@ -1,0 +1,74 @@
+"""Finds the fleet that a command talks to, or starts one."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from dispatcher import Dispatcher
+from dispatcher.cli.frame import DEFAULT_ROLE, Options
+from dispatcher.cli.printing import warn_of_no_worker
+from dispatcher.config import Role, load_role
+from dispatcher.config.environment import REDIS_URL_VARIABLE
+from dispatcher.errors import ConfigError
+from dispatcher.local import find_lasting
+
+
+def read_role(options: Options) -> Role:
+    return load_role(options.role, model=options.model)
+
+
+def find_url(options: Options) -> str | None:
+    """The URL given, or else that of a `dispatcher up` in the workspace."""
+    if options.redis_url:
+        return options.redis_url
+    lasting = find_lasting(options.folder)
+    if lasting and options.role != DEFAULT_ROLE and str(options.role_file.resolve()) != lasting.role:
+        raise ConfigError(
+            f"`dispatcher up` in {options.folder} runs {lasting.role}, not {options.role_file}: "
+            "stop it, or give another --workspace"
+        )
+    return lasting.url if lasting else None
+
+
+def require_url(options: Options) -> str:
+    if url := find_url(options):
+        return url
+    raise ConfigError(
+        f"there is no fleet to talk to: run `dispatcher up` in {options.folder}, "
+        f"or give --redis-url or {REDIS_URL_VARIABLE}"
+    )
+
+
+@asynccontextmanager
+async def connect(
+    options: Options, *, start: bool = False, workers: int = 1, needs: Sequence[str] = ()
+) -> AsyncIterator[Dispatcher]:
+    """A client of the fleet. With `start` and no fleet, of a local stack that can run the subagents in `needs`."""
+    if start and not find_url(options):
+        async with Dispatcher.local(
+            options.role,
+            namespace=options.namespace,
+            model=options.model,
+            workspace=options.workspace,
+            workers=workers,
+            needs=needs,
+        ) as client:
+            yield client
+        return
+    async with Dispatcher(require_url(options), options.namespace) as client:
+        if start:
+            await _check_fleet(client, options, needs)
+        yield client
+
+
+async def _check_fleet(client: Dispatcher, options: Options, needs: Sequence[str]) -> None:
+    for name in needs:
+        route = await client.store.route(name)
+        if options.model and route["kind"] == "agent" and route["model"] != options.model:
+            raise ConfigError(
+                f"the running fleet has {route['id']} on {route['model']}, and --model cannot change that: "
+                "give it to `dispatcher up` or to the workers"
+            )
+    if not (await client.status()).workers:
+        warn_of_no_worker()

@@ -1,0 +1,223 @@
+"""A producer's verbs: run, submit, wait, output, cancel, interrupt and send."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.cli.connect import connect
+from dispatcher.cli.frame import Options, command
+from dispatcher.cli.printing import print_json, print_result, warn_of_no_worker
+from dispatcher.cli.wording import outcome
+from dispatcher.client.tasks import TaskOptions, new_id
+from dispatcher.errors import InvalidInputError, StillRunningError, TaskFailedError
+from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_OUTPUT_BYTES, MAX_PROMPT_BYTES, MAX_SCHEMA_BYTES
+from dispatcher.text import one_line
+from dispatcher.types import Task
+
+Id = Annotated[str, typer.Argument(metavar="ID", help="A task's id.")]
+Subagent = Annotated[str, typer.Argument(metavar="SUBAGENT", help="A subagent of the role.")]
+Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="What to do; - reads it from stdin.")]
+Parent = Annotated[str | None, typer.Option(metavar="ID", help="The request to count it in. Default: a new one.")]
+Inputs = Annotated[list[Path] | None, typer.Option("--input", metavar="FILE", help="Send a file along; repeatable.")]
+Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON Schema that the result must fit.")]
+Session = Annotated[str | None, typer.Option(metavar="ID", help="Continue this earlier task's conversation.")]
+Cwd = Annotated[str | None, typer.Option(metavar="FOLDER", help="Where it works, inside the workspace.")]
+StaleAfter = Annotated[int | None, typer.Option(min=1, metavar="MS", help="End it after this long with no progress.")]
+
+
+@command
+async def run(
+    options: Options,
+    subagent: Subagent,
+    prompt: Prompt,
+    parent: Parent = None,
+    inputs: Inputs = None,
+    schema: Schema = None,
+    session: Session = None,
+    cwd: Cwd = None,
+    timeout_ms: StaleAfter = None,
+) -> None:
+    """Run one task and print its result."""
+    prompt, task_id = _text("the prompt", prompt, MAX_PROMPT_BYTES), new_id()
+    given = TaskOptions(
+        task_id=task_id, inputs=inputs, schema=_schema(schema), session=session, cwd=cwd, timeout_ms=timeout_ms
+    )
+    async with connect(options, start=True, needs=[subagent]) as client:
+        try:
+            result = await client.run(subagent, prompt, parent=parent or f"run-{task_id}", **given)
+        except TaskFailedError as error:
+            if options.json and error.task:
+                print_json(asdict(error.task) | {"result": None})
+            raise
+        if options.json:
+            print_json(asdict(await client.get(task_id)) | {"result": result})
+        else:
+            print_result(result)
+
+
+@command
+async def submit(
+    options: Options,
+    subagent: Subagent,
+    prompt: Prompt,
+    parent: Parent = None,
+    inputs: Inputs = None,
+    schema: Schema = None,
+    session: Session = None,
+    cwd: Cwd = None,
+    timeout_ms: StaleAfter = None,
+    task_id: Annotated[str | None, typer.Option(metavar="ID", help="Submitting it again adds no second task.")] = None,
+    description: Annotated[str | None, typer.Option(metavar="TEXT", help="A few words for lists and notices.")] = None,
+    priority: Annotated[int, typer.Option(metavar="N", help="The lowest starts first.")] = 0,
+    after: Annotated[list[str] | None, typer.Option(metavar="ID", help="Hold it for this task; repeatable.")] = None,
+    waiter_ttl_ms: Annotated[int | None, typer.Option(min=1, metavar="MS", help="Time allowed to start.")] = None,
+    wait_for_room: Annotated[bool, typer.Option(help="With a full queue, wait or fail at once.")] = True,
+) -> None:
+    """Queue a background task and print its id."""
+    prompt, task_id = _text("the prompt", prompt, MAX_PROMPT_BYTES), new_id() if task_id is None else task_id
+    given = TaskOptions(
+        task_id=task_id,
+        inputs=inputs,
+        schema=_schema(schema),
+        session=session,
+        cwd=cwd,
+        timeout_ms=timeout_ms,
+        description=description,
+        priority=priority,
+        after=after,
+        waiter_ttl_ms=waiter_ttl_ms,
+    )
+    # Named after the task, so that a repeat is the same submission.
+    parent = parent or f"submit-{task_id}"[:200]
+    async with connect(options) as client:
+        task = await client.dispatch(subagent, prompt, parent=parent, wait_for_room=wait_for_room, **given)
+    _print_task(options, task, task.id)
+    _warn_if_stranded(task)
+
+
+@command
+async def wait(
+    options: Options,
+    task_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The tasks' ids.")],
+    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up after this long.")] = None,
+) -> None:
+    """Wait for tasks to end, and print how each did."""
+    clock, completed = asyncio.get_running_loop().time, True
+    async with connect(options) as client:
+        _warn_if_stranded(*[await client.get(task_id) for task_id in task_ids])  # a mistyped id fails before any wait
+        started = clock()
+        for task_id in task_ids:
+            try:
+                task = await client.wait(task_id, None if timeout is None else max(0, started + timeout - clock()))
+            except TimeoutError:
+                task = await client.get(task_id)
+            _print_task(options, task)
+            completed &= task.state == "completed"
+    if not completed:
+        raise typer.Exit(1)
+
+
+@command
+async def output(
+    options: Options,
+    task_id: Id,
+    offset: Annotated[int, typer.Option(min=0, metavar="N", help="Skip this many characters.")] = 0,
+    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Print at most this many.")] = None,
+    tail: Annotated[int | None, typer.Option(min=1, metavar="N", help="Print the last N characters.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="The whole output, not only its result fence.")] = False,
+) -> None:
+    """Print an ended task's result."""
+    async with connect(options) as client:
+        try:
+            page = await client.output(
+                task_id, offset=offset, limit=limit or MAX_OUTPUT_BYTES, tail=tail or False, raw=raw
+            )
+        except StillRunningError as error:
+            raise StillRunningError(f"{error}; `dispatcher wait` waits for its end") from None
+        task = await client.get(task_id)
+    if options.json:
+        print_json(page)
+    elif page.text:
+        print_result(page.text, end="" if page.next_offset and not sys.stdout.isatty() else "\n")  # pages join exactly
+    if task.error:
+        raise TaskFailedError(f"task {task.id} ended as {outcome(task)}")
+
+
+@command
+async def cancel(
+    options: Options,
+    task_ids: Annotated[list[str] | None, typer.Argument(metavar="ID...", help="The tasks' ids.")] = None,
+    parent: Annotated[str | None, typer.Option(metavar="ID", help="Cancel this whole request instead.")] = None,
+) -> None:
+    """Stop tasks and all their descendants."""
+    if bool(task_ids) == (parent is not None):
+        raise InvalidInputError("give either task ids or --parent")
+    async with connect(options) as client:
+        for task_id in task_ids or ():
+            _print_task(options, await client.cancel(task_id))
+        if parent is not None:
+            count = await client.cancel_request(parent)
+            print(json.dumps({"cancelled": count}) if options.json else f"cancelled {count}")
+
+
+@command
+async def interrupt(options: Options, task_id: Id) -> None:
+    """Stop a task's turn and keep its conversation, which `send` wakes."""
+    async with connect(options) as client:
+        _print_task(options, await client.interrupt(task_id))
+
+
+@command
+async def send(
+    options: Options,
+    task_id: Id,
+    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The text; - reads it from stdin.")],
+) -> None:
+    """Give a message to a task, or wake an ended one; print the id of the task that gets it."""
+    message = _text("the message", message, MAX_MESSAGE_BYTES)
+    async with connect(options) as client:
+        task = await client.send(task_id, message)
+    _print_task(options, task, task.id)
+
+
+def _print_task(options: Options, task: Task, line: str | None = None) -> None:
+    if options.json:
+        print_json(task)
+    else:
+        print(one_line(line or f"{task.id} {outcome(task)}"), flush=True)
+
+
+def _warn_if_stranded(*tasks: Task) -> None:
+    if any(task.waiting_on == "no_worker" for task in tasks):
+        warn_of_no_worker()
+
+
+def _text(what: str, given: str, max_bytes: int) -> str:
+    return _decode(what, sys.stdin.buffer.read(max_bytes + 1), max_bytes) if given == "-" else given
+
+
+def _schema(path: Path | None) -> Any:
+    if path is None:
+        return None
+    with path.open("rb") as file:
+        text = _decode(str(path), file.read(MAX_SCHEMA_BYTES + 1), MAX_SCHEMA_BYTES)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"{path} is not JSON: {error}") from None
+
+
+def _decode(what: str, data: bytes, max_bytes: int) -> str:
+    if len(data) > max_bytes:
+        raise InvalidInputError(f"{what} is over the limit of {max_bytes:,} bytes; send large text with --input")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidInputError(f"{what} is not UTF-8 text") from None

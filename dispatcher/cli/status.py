@@ -1,0 +1,68 @@
+"""`dispatcher status`: the pools and the workers."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from typing import Annotated
+
+import typer
+
+from dispatcher.cli.connect import connect
+from dispatcher.cli.frame import Options, command
+from dispatcher.cli.printing import print_json, table
+from dispatcher.cli.wording import duration
+from dispatcher.text import one_line
+from dispatcher.types import Status
+
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+
+
+@command
+async def status(
+    options: Options,
+    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+    interval: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="With --watch: how often.")] = 1.0,
+) -> None:
+    """Show each model's slots and queue, and the live workers."""
+    async with connect(options) as client:
+        while True:
+            now = await client.status()
+            if options.json:
+                print_json(now)
+            elif watch and sys.stdout.isatty():
+                print(_CLEAR_SCREEN + _describe(now), flush=True)
+            else:
+                print(_describe(now), end="\n\n" if watch else "\n", flush=True)
+            if not watch:
+                return
+            await asyncio.sleep(interval)
+
+
+def _describe(now: Status) -> str:
+    summary = [
+        ("namespace", one_line(now.namespace)),
+        ("tasks kept", f"{now.tasks:,}"),
+        ("workers", len(now.workers) or "none: start `dispatcher worker`"),
+        ("sweeper", "alive" if now.sweeper else "none: start `dispatcher sweeper`"),
+    ]
+    if now.unclaimed:
+        summary.append(("unclaimed", f"{now.unclaimed:,} with a slot and no worker yet"))
+    pools = [
+        (
+            pool.model,
+            f"{pool.active}/{pool.max_concurrent}",
+            pool.sync_reserved,
+            f"{pool.waiting}/{pool.max_queue_depth}",
+            pool.max_active_per_parent,
+            duration(pool.paused_ms) if pool.paused_ms else None,
+        )
+        for pool in now.pools
+    ]
+    workers = [(worker.id, worker.host, worker.pid, f"{worker.tasks}/{worker.max_jobs}") for worker in now.workers]
+    parts = [
+        table(summary),
+        pools and table(pools, ("MODEL", "SLOTS", "SYNC RESERVE", "QUEUE", "PER PARENT", "PAUSED")),
+        workers and table(workers, ("WORKER", "HOST", "PID", "TASKS")),
+    ]
+    return "\n\n".join(part for part in parts if part)

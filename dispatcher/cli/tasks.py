@@ -1,0 +1,143 @@
+"""`dispatcher tasks` and `dispatcher show`: the newest tasks, and one task with its tree."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher import Dispatcher
+from dispatcher.cli.connect import connect
+from dispatcher.cli.frame import Options, command
+from dispatcher.cli.printing import note, print_json, table
+from dispatcher.cli.wording import dollars, duration, outcome, shorten
+from dispatcher.errors import NotFoundError
+from dispatcher.types import State, Task
+
+
+@command
+async def tasks(
+    options: Options,
+    parent: Annotated[str | None, typer.Option(metavar="ID", help="Only those submitted with this parent.")] = None,
+    state: Annotated[State | None, typer.Option(help="Only those in this state.")] = None,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many.")] = 50,
+) -> None:
+    """List the newest tasks."""
+    async with connect(options) as client:
+        found = await client.tasks(parent=parent, state=state, limit=limit)
+    if options.json:
+        print_json(found)
+    elif found:
+        rows = [
+            (task.id, task.state, task.waiting_on, task.subagent, task.parent, _time(task), _title(task))
+            for task in found
+        ]
+        print(table(rows, ("ID", "STATE", "WAITING ON", "SUBAGENT", "PARENT", "TIME", "WHAT")))
+    else:
+        note("No tasks.")
+
+
+@command
+async def show(
+    options: Options,
+    task_id: Annotated[str, typer.Argument(metavar="ID", help="A task's id.")],
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many descendants to draw.")] = 100,
+) -> None:
+    """Show one task, and draw its tree."""
+    async with connect(options) as client:
+        task = await client.get(task_id)
+        node = await _descendants(client, task, limit)
+        if options.json:
+            print_json(node.as_json())
+            return
+        root = await _ancestors(client, node)
+    print(table((name, value) for name, value in _facts(task) if value))
+    if root.children:
+        print("\n" + table(_branches(root, task.id)))
+
+
+@dataclass
+class _Node:
+    task: Task
+    children: list[_Node] = field(default_factory=list)
+    more: bool = False  # it has older children than these
+
+    def as_json(self) -> dict[str, Any]:
+        children = [child.as_json() for child in self.children]
+        return asdict(self.task) | {"children": children, "more_children": self.more}
+
+
+async def _descendants(client: Dispatcher, task: Task, room: int) -> _Node:
+    """Level by level, so that a limit costs the tree its leaves and not its branches."""
+    root = _Node(task)
+    unvisited = deque([root])
+    while unvisited:
+        node = unvisited.popleft()
+        children = await client.children(node.task.id, limit=room + 1)
+        node.more = len(children) > room
+        node.children = [_Node(child) for child in children[node.more :]]
+        room -= len(node.children)
+        unvisited += node.children
+    return root
+
+
+async def _ancestors(client: Dispatcher, node: _Node) -> _Node:
+    with suppress(NotFoundError):  # expired
+        while node.task.nested:
+            node = _Node(await client.get(node.task.parent), [node])
+    return node
+
+
+def _branches(node: _Node, chosen: str, own: str = "", below: str = "") -> Iterator[tuple[object, ...]]:
+    task = node.task
+    name = own + task.id + (" ◀" if task.id == chosen else "")
+    yield name, task.subagent, shorten(outcome(task)), _time(task), _title(task)
+    if node.more:
+        yield below + ("├─ " if node.children else "└─ ") + "… more: raise --limit", "", "", "", ""
+    for child in node.children:
+        joint, rail = ("└─ ", "   ") if child is node.children[-1] else ("├─ ", "│  ")
+        yield from _branches(child, chosen, below + joint, below + rail)
+
+
+def _facts(task: Task) -> list[tuple[str, object]]:
+    used, activity, items = task.usage, task.activity, task.items
+    spent = f"{used.input_tokens:,} tokens in, {used.output_tokens:,} out, {dollars(used.cost)}"
+    return [
+        ("id", task.id),
+        ("state", outcome(task)),
+        ("error code", task.error and task.error.code),
+        ("subagent", task.subagent),
+        ("model", task.model),
+        ("parent", task.parent),
+        ("request", task.request != task.parent and task.request),
+        ("session", task.session != task.id and task.session),
+        ("team", task.team),
+        ("member", task.member),
+        ("priority", task.priority),
+        ("description", task.description),
+        ("prompt", shorten(task.prompt, 100)),
+        ("submitted", datetime.fromtimestamp(task.created_at // 1000).astimezone().isoformat(" ")),
+        ("waited", task.started_at and duration(task.started_at - task.created_at)),
+        ("ran", _time(task)),
+        ("attempts", task.attempts),
+        ("worker", task.worker),
+        ("items", items and f"{items.done:,} done and {items.failed:,} failed of {items.total:,}"),
+        ("usage", (used.input_tokens or used.output_tokens or used.cost) and spent),
+        ("steps", activity and activity.steps and f"{activity.steps}, with {activity.tool_calls} tool calls"),
+        ("last tool", activity and activity.last_tool),
+        ("last output", activity and shorten(activity.last_output, 100)),
+    ]
+
+
+def _time(task: Task) -> str | None:
+    return duration((task.ended_at or int(time.time() * 1000)) - task.started_at) if task.started_at else None
+
+
+def _title(task: Task) -> str:
+    return shorten(task.description or task.prompt, 40)

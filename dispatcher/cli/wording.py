@@ -1,0 +1,48 @@
+"""Tasks, times and amounts in words, the same in every command."""
+
+from __future__ import annotations
+
+from dispatcher.types import Task, WaitingOn
+
+REASONS: dict[WaitingOn, str] = {
+    "model_full": "a slot of its model",
+    "parent_cap": "its parent's cap",
+    "team_cap": "its team's cap",
+    "member": "an idle member",
+    "dependency": "a dependency",
+    "session": "its turn in the session",
+    "children": "its children",
+    "budget": "the budget",
+    "provider_pause": "the provider's pause",
+    "rate_limit": "the rate limit",
+    "worker": "a free worker",
+    "no_worker": "a live worker",
+}
+
+
+def outcome(task: Task) -> str:
+    """The task's state, and the reason for it."""
+    if task.error:
+        return f"{task.state}: {task.error.message}"
+    return f"{task.state}, waiting on {REASONS[task.waiting_on]}" if task.waiting_on else task.state
+
+
+def duration(ms: int) -> str:
+    seconds = max(ms, 0) // 1000
+    if seconds < 60:
+        return f"{max(ms, 0) // 100 / 10}s"
+    for unit, size, smaller, smaller_size in (("d", 86400, "h", 3600), ("h", 3600, "m", 60)):
+        if seconds >= size:
+            return f"{seconds // size}{unit}{seconds % size // smaller_size:02}{smaller}"
+    return f"{seconds // 60}m{seconds % 60:02}s"
+
+
+def dollars(cost: float) -> str:
+    """Two to six decimals: one call can cost far less than a cent."""
+    whole, _, fraction = f"{cost:,.6f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0'):0<2}"
+
+
+def shorten(text: str, width: int = 60) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= width else line[: width - 1] + "…"
