@@ -1,0 +1,54 @@
+"""Starting a batch, and the feed of its ended steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dispatcher.store import decode
+from dispatcher.store.base import Functions, Parent, as_parent
+from dispatcher.types import Claim, State, Task
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """An ended step of a batch. `text` is its result if it completed with a short one; read a long one by its id."""
+
+    id: str
+    item: int
+    stage: int
+    state: State
+    run: int
+    seq: int
+    started: bool
+    text: str | None = None
+    code: str | None = None
+    message: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Steps:
+    batch: Task
+    steps: list[Step]
+    cursor: int
+    more: bool
+
+
+class Batching(Functions):
+    async def start_batch(self, parent: Parent, fields: Mapping[str, Any], pace: str) -> Task:
+        """As `submit`. `pace` is kept in the payload, and may differ when the same batch is submitted again."""
+        return decode.task(await self._call_with("start_batch", {**fields, **as_parent(parent), "pace": pace}))
+
+    async def refuse_step(self, batch: Claim, fields: Mapping[str, Any], code: str, message: str) -> None:
+        """Records a step that could not be submitted as one that failed."""
+        await self._call_with("refuse_step", {**fields, **as_parent(batch), "code": code, "message": message})
+
+    async def steps(self, batch_id: str, cursor: int, *, mark_read: bool = False) -> Steps:
+        """A batch's steps in the order that they ended. After a rerun, one step can appear twice."""
+        reply = await self._call_with("steps", {"id": batch_id, "cursor": cursor, "mark_read": mark_read})
+        steps = [Step(**fields) for fields in reply["steps"]]
+        return Steps(decode.task(reply["batch"]), steps, reply["cursor"], reply["more"])
+
+    async def reopen(self, batch_id: str, run: int, parent: Parent) -> Task:
+        return decode.task(await self._call_with("reopen", {"id": batch_id, "run": run, **as_parent(parent)}))
