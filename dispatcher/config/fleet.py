@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from dispatcher.config.prices import listed_model
 from dispatcher.config.problems import Model, SettingError, unknown, validated
 from dispatcher.config.published import DELEGATE, PLANNER, Published, Source, as_text
 from dispatcher.config.settings import ModelLimits, PlannerSettings, Settings
@@ -14,6 +15,7 @@ from dispatcher.config.values import EffortName
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _SET_BY_USER = ("live", "environment", "file")
+_COST_KEYS = ("maxCostPerRequest", "maxCostPerSession")
 _POOL_KEYS = ("maxConcurrent", "syncReservedSlots", "maxQueueDepth", "maxActivePerParent")
 
 
@@ -62,9 +64,26 @@ class FleetConfig:
         named = {each.model for each in self.published.subagents} | {self.planner_model, self.delegate_model}
         return sorted(key for key in {*named, *self.published.models, *self._pools} if key and key != "*")
 
+    @property
+    def agent_models(self) -> list[str]:
+        """The models of the subagents that are agents, named or not. A role need never run its planner."""
+        named = [each.model for each in self.published.subagents if each.kind == "agent"]
+        return sorted({key for key in (*named, self.delegate_model) if key})
+
     def pool(self, model: str) -> Pool:
         limits = self._pools.get(model, self._pools["*"])
         return Pool(**ModelLimits.model_validate(limits).model_dump(by_alias=False))
+
+    def check_prices(self, models: Iterable[str] | None = None, *, key: str = "") -> None:
+        """Refuses a cost limit over an agent whose model has no price. It is slow, so construction leaves it out."""
+        limit = next((name for name in _COST_KEYS if self._values[name] is not None), None)
+        for model in self.agent_models if models is None else models:
+            if limit and model not in self.published.priced and not listed_model(model):
+                raise SettingError(
+                    f"{limit} ({self.sources[limit]}) cannot hold, as {model} has no known price: give it "
+                    "`price: {input: USD, output: USD}` under `models:` (0 if it is free), or set the limit to null",
+                    key or limit,
+                )
 
     def overrides(self) -> list[str]:
         """A line for each live value that hides a different one in the file or the environment."""
@@ -86,10 +105,17 @@ class FleetConfig:
         for key in set:
             self._check_key(key)
         try:
-            return FleetConfig(self.published, live | dict(set))
+            changed = FleetConfig(self.published, live | dict(set))
         except _NoBackgroundSlot as error:
             # Two keys conflict: blame the one that was just changed.
             raise SettingError(str(error), error.other if error.other in set else error.key) from None
+
+        # Prices are checked only where they are touched, so that an older fault blocks no other change.
+        for key in (*_COST_KEYS, "workerModel", "workerProvider", "plannerModel"):
+            if changed._values[key] not in (None, self._values[key]):
+                own = changed.planner_model if key == "plannerModel" else changed.delegate_model
+                changed.check_prices(changed.agent_models if key in _COST_KEYS else filter(None, [own]), key=key)
+        return changed
 
     def describe(self) -> dict[str, Any]:
         """The JSON of `config show --json`."""

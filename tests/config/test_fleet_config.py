@@ -142,7 +142,7 @@ def test_the_stored_form_has_pools_only_for_models_with_limits_of_their_own(conf
 
 
 def test_the_planners_route_follows_its_live_model_and_subagents_do_not(config):
-    live = config.with_live({"plannerModel": "x/y", "plannerReasoningEffort": "low"})
+    live = config.with_live({"maxCostPerRequest": None, "plannerModel": "x/y", "plannerReasoningEffort": "low"})
     assert (live.planner_model, live.planner_effort) == ("x/y", "low")
     assert [live.stored()["routes"][id]["model"] for id in (PLANNER, "b")] == ["x/y", "openai/gpt-4.1"]
 
@@ -158,5 +158,29 @@ def test_the_planners_route_follows_its_live_model_and_subagents_do_not(config):
     ],
 )
 def test_delegates_have_a_route_only_once_their_model_is_known(config, values, model):
-    live = config.with_live(values)
+    live = config.with_live(values | {"maxCostPerRequest": None})
     assert live.delegate_model == live.stored()["routes"].get(DELEGATE, {}).get("model") == model
+
+
+AGENTS = """
+subagents:
+  - {name: listed, model: openai/gpt-4o}
+  - {name: free, model: local/free}
+  - {name: code, model: pool/code, handler: "h.py:f"}
+models: {local/free: {price: {input: 0, output: 0}}}
+"""
+
+
+@pytest.mark.parametrize("key", ["workerModel", "plannerModel"])
+def test_under_a_cost_limit_a_live_model_needs_a_price(load, key):
+    limited = FleetConfig(load(AGENTS).published).with_live({"maxCostPerSession": 1})
+    with pytest.raises(SettingError, match=r"maxCostPerSession \(live\) cannot hold, as local/new has no") as caught:
+        limited.with_live({key: "local/new"})
+    assert caught.value.key == key
+
+
+def test_a_cost_limit_is_refused_while_an_agent_has_no_price(load):
+    config = FleetConfig(load(AGENTS.replace("openai/gpt-4o", "local/dark")).published)
+    with pytest.raises(SettingError, match="local/dark has no known price") as caught:
+        config.with_live({"maxCostPerRequest": 1})
+    assert caught.value.key == "maxCostPerRequest"
