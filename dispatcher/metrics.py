@@ -1,4 +1,4 @@
-"""The fleet's counters, gauges and histograms, as plain data. They are kept in Redis, so every process sees the same."""
+"""The fleet's counters, gauges and histograms, as plain data. They are in Redis, so every process sees the same."""
 
 from __future__ import annotations
 

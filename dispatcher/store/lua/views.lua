@@ -66,3 +66,63 @@ define('requests', READ, function(count)
   for i, request in ipairs(call('ZREVRANGE', key('requests'), 0, count - 1)) do found[i] = budgets.describe(request) end
   return found
 end)
+
+-- What the live page shows: a sample of each kind of task, whatever the size of the fleet or of its backlog.
+local SHOWN = { working = 120, of_queue = 8, queued = 48, requests = 12, of_request = 4, newest = 12, ended = 12 }
+local EVENTS_READ, TEXT_BYTES = 100, 200
+
+-- Adds tasks to `view`, each once and with its ancestors, until `room` is used up. Returns the room that is left.
+local function show(view, ids, room)
+  for _, id in ipairs(ids) do
+    local task = room > 0 and not view.seen[id] and tasks.get(id)
+    if task then room = room - 1 end
+    while task and not view.seen[task.id] do
+      local short = tasks.describe(task)
+      short.description = short.description and clip(short.description, TEXT_BYTES)
+      short.error_message = short.error_message and clip(short.error_message, TEXT_BYTES)
+      table.insert(view.tasks, short)
+      view.seen[task.id], view.requests[task.request] = true, true
+      task = trees.parent(task)
+    end
+  end
+  return room
+end
+
+-- Unlike SRANDMEMBER, a first page of SSCAN is much the same from one second to the next.
+local function show_some(view, set, room)
+  return room > 0 and show(view, call('SSCAN', set, 0, 'COUNT', room)[2], room) or 0
+end
+
+local function ended_lately()
+  local ids = {}
+  for _, entry in ipairs(call('XREVRANGE', key('events'), '+', '-', 'COUNT', EVENTS_READ)) do
+    local kind, id = entry[2][2], entry[2][4]
+    if kind == 'completed' or kind == 'error' or kind == 'cancelled' or kind == 'timeout' then ids[#ids + 1] = id end
+  end
+  return ids
+end
+
+define('glance', READ, function()
+  local view, models = { tasks = {}, seen = {}, requests = {} }, call('SMEMBERS', key('models'))
+  local working, queued = SHOWN.working, SHOWN.queued
+  table.sort(models)
+  for i, model in ipairs(models) do
+    local share = math.ceil(working / (#models - i + 1))
+    working = working - share + show_some(view, key('slots', model), share)
+    queued = show(view, call('ZRANGE', key('waiters', model), 0, SHOWN.of_queue - 1), queued)
+  end
+  -- Parked tasks and batches hold no slot.
+  for _, worker in ipairs(call('ZRANGE', key('workers'), 0, SHOWN.working - 1)) do
+    working = show_some(view, key('held', worker), working)
+  end
+  -- Nothing but its request lists a task that a gate holds.
+  for _, request in ipairs(call('ZREVRANGE', key('requests'), 0, SHOWN.requests - 1)) do
+    view.requests[request] = true
+    show(view, call('ZRANGE', key('live', request), 0, SHOWN.of_request - 1), SHOWN.of_request)
+  end
+  show(view, call('ZREVRANGE', key('tasks'), 0, SHOWN.newest - 1), SHOWN.newest)
+  show(view, ended_lately(), SHOWN.ended)
+  local requests = {}
+  for request in pairs(view.requests) do requests[#requests + 1] = budgets.describe(request) end
+  return { tasks = view.tasks, requests = requests }
+end)
