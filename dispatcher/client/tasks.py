@@ -125,17 +125,20 @@ class TaskClient:
         max_chars: int | None = None,
         tail: bool | int = False,
         raw: bool = False,
+        peek: bool = False,
     ) -> Page:
         """A page of an ended task's result, or with `raw` of its whole output.
 
         The page has `limit` characters, and no more than `max_chars`; with neither, 16,000. `tail=True` gives the last
-        page, and `tail=N` the last N characters.
+        page, and `tail=N` the last N characters. Reading starts the result's retention; a `peek` does not.
         """
         sizes = [size for size in (limit, max_chars, None if isinstance(tail, bool) else tail) if size is not None]
         if not all(isinstance(number, int) for number in (offset, *sizes)) or offset < 0 or min(sizes, default=1) < 1:
             raise InvalidInputError("offset must be a whole number from 0, and limit, max_chars and tail from 1")
         count = min(*sizes, MAX_OUTPUT_BYTES) if sizes else PAGE_CHARS
-        part = await self.store.read(task_id, -count if tail else min(offset, MAX_OUTPUT_BYTES), count, raw=raw)
+        part = await self.store.read(
+            task_id, -count if tail else min(offset, MAX_OUTPUT_BYTES), count, raw=raw, peek=peek
+        )
         end = part.offset + len(part.text)
         file = None
         with suppress(OSError):

@@ -85,6 +85,11 @@ class Operating(Functions):
         """Those of the tasks that exist."""
         return [decode.task(each) for ids in _pages(task_ids) for each in await self._call("describe", *ids)]
 
+    async def glance(self) -> tuple[list[Task], list[RequestUsage]]:
+        """A bounded sample of what runs, waits and has just ended, with its ancestors and its requests."""
+        reply = await self._call("glance")
+        return [*map(decode.task, reply["tasks"])], [*map(decode.request_usage, reply["requests"])]
+
     async def claimed_ids(self) -> list[str]:
         """Every task that a worker holds: running, parked or stopping."""
         workers = await self.link.send("ZRANGE", self.keys.workers, 0, -1)

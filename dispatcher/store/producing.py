@@ -11,7 +11,7 @@ from dispatcher.errors import InvalidInputError, NotFoundError
 from dispatcher.limits import MAX_INPUT_BYTES, MIB, PAGE_CHARS
 from dispatcher.store import decode
 from dispatcher.store.base import Functions, Parent, as_parent
-from dispatcher.types import Claim, RequestUsage, State, Task
+from dispatcher.types import Claim, RequestUsage, Task
 
 _CHARS_A_READ = 16 * PAGE_CHARS
 _BLOB_SECONDS = 60
@@ -25,30 +25,6 @@ class Excerpt:
     had_fence: bool
     file: str | None
     file_bytes: int | None
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """An ended step of a batch. `text` is its result if it completed with a short one; read a long one by its id."""
-
-    id: str
-    item: int
-    stage: int
-    state: State
-    run: int
-    seq: int
-    started: bool
-    text: str | None = None
-    code: str | None = None
-    message: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Steps:
-    batch: Task
-    steps: list[Step]
-    cursor: int
-    more: bool
 
 
 class Producing(Functions):
@@ -132,12 +108,3 @@ class Producing(Functions):
         if content is None:
             raise NotFoundError(f"input {digest[:64]!r} is unknown or expired: stage it again")
         return bytes(content)
-
-    async def steps(self, batch_id: str, cursor: int, *, mark_read: bool = False) -> Steps:
-        """A batch's steps in the order that they ended. After a rerun, one step can appear twice."""
-        reply = await self._call_with("steps", {"id": batch_id, "cursor": cursor, "mark_read": mark_read})
-        steps = [Step(**fields) for fields in reply["steps"]]
-        return Steps(decode.task(reply["batch"]), steps, reply["cursor"], reply["more"])
-
-    async def reopen(self, batch_id: str, run: int, parent: Parent) -> Task:
-        return decode.task(await self._call_with("reopen", {"id": batch_id, "run": run, **as_parent(parent)}))

@@ -89,7 +89,7 @@ def check_invariants(redis, namespace="dispatch"):
     reserved = defaultdict(Counter)
     for task in tasks.values():
         if "hold" in task:
-            reserved[task["request"]].update(json.loads(task["hold"])["reserved"])
+            reserved[task["request"]].update({amount: int(task.get(f"reserved_{amount}", 0)) for amount in AMOUNTS})
     for name, ledger in keys["budget"].items():
         if name.startswith("request:"):
             for amount in AMOUNTS:

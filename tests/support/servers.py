@@ -25,7 +25,7 @@ def server_program():
 
 
 class RedisServer:
-    """On a Unix socket, and with `tcp` on a loopback port too. `options` are the server's own, such as "--maxmemory"."""
+    """On a Unix socket, and with `tcp` on a loopback port too. `options` are the server's, such as "--maxmemory"."""
 
     def __init__(self, *options, tcp=False, fake=False):
         self.folder = Path(tempfile.mkdtemp(prefix="redis-"))  # short, as a socket's path must be

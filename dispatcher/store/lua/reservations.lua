@@ -60,11 +60,13 @@ local function size_call(task, accounts, ask)
   return { reserved = worst, estimate = estimate, max_output = cap, shrunk_by = shrunk_by }
 end
 
-local function add_reserved(task, reserved, sign)
-  for _, account in pairs(budgets.accounts(task)) do
-    for _, amount in ipairs(AMOUNTS) do
-      account['reserved_' .. amount] = plus(account['reserved_' .. amount], sign * reserved[amount])
-    end
+-- The amounts are fields of the task, and not part of its hold, because cjson would round them.
+local function set_reserved(task, reserved)
+  for _, amount in ipairs(AMOUNTS) do
+    local field = 'reserved_' .. amount
+    local change = (reserved[amount] or 0) - (task[field] or 0)
+    for _, account in pairs(budgets.accounts(task)) do account[field] = plus(account[field], change) end
+    task[field] = plus(task[field], change)
   end
 end
 
@@ -97,7 +99,7 @@ function budgets.close(task, used)
   if not task.hold then return end
   local hold = cjson.decode(task.hold)
   task.hold = nil
-  add_reserved(task, hold.reserved, -1)
+  set_reserved(task, {})
   budgets.charge(task, used or hold.estimate)
   rates.correct(task.model, hold.ticket, used or hold.estimate)
   budgets.call_next(task.request)
@@ -127,9 +129,9 @@ define_json('reserve', ACCEPTED, function(a)
     return { waiting = reason, retry_ms = retry_ms }
   end
   leave_line(task)
-  hold.ticket = ticket
+  set_reserved(task, hold.reserved)
+  hold.ticket, hold.reserved = ticket, nil
   task.hold = cjson.encode(hold)
-  add_reserved(task, hold.reserved, 1)
   rates.record(task.model, ticket, tokens)
   return hold
 end)
