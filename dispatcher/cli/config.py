@@ -1,0 +1,98 @@
+"""`dispatcher config`: the settings in force, live values, and publishing a role."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from dispatcher.cli.connect import connect, find_url, read_role
+from dispatcher.cli.frame import Options, command
+from dispatcher.cli.printing import note, print_json, table
+from dispatcher.config import FleetConfig, as_text
+from dispatcher.store.refusals import UnpublishedError
+from dispatcher.text import one_line
+
+app = typer.Typer(help="Show and change the settings.", no_args_is_help=True)
+
+Key = Annotated[str, typer.Argument(metavar="KEY", help="A key of `config show`, or models.MODEL.LIMIT.")]
+
+
+@app.command("show")
+@command
+async def show(options: Options) -> None:
+    """Show each setting with its source, and the subagents: the fleet's, or with no fleet the role file's."""
+    config = None
+    if find_url(options):
+        async with connect(options) as client:
+            with suppress(UnpublishedError):
+                config = await client.config()
+        origin = f"in force in namespace {options.namespace}"
+    if config is None:
+        config = FleetConfig(read_role(options).published)
+        origin = f"of {options.role_file}; no fleet has published any"
+
+    described = config.describe()
+    if options.json:
+        print_json(described)
+        return
+    note(f"The settings {origin}.")
+    settings = [(key, as_text(each["value"]), each["source"]) for key, each in described["settings"].items()]
+    print(table(settings, ("SETTING", "VALUE", "SOURCE")))
+    if subagents := [(each.id, each.kind, each.model, each.description) for each in config.published.subagents]:
+        print("\n" + table(subagents, ("SUBAGENT", "KIND", "MODEL", "DESCRIPTION")))
+
+
+# Unknown options pass as arguments, so that "-1" is refused as a value and not as an option.
+@app.command("set", context_settings={"ignore_unknown_options": True})
+@command
+async def set_value(
+    options: Options,
+    key: Key,
+    value: Annotated[str, typer.Argument(metavar="VALUE", help="`none` clears a limit. A list takes commas.")],
+) -> None:
+    """Give a setting a live value. It acts at once in the whole fleet, and lasts until it is unset."""
+    async with connect(options) as client:
+        _report(options, await client.set_config({key: value}), key)
+
+
+@app.command("unset")
+@command
+async def unset(options: Options, key: Key) -> None:
+    """Remove a live value, so that the environment's, the file's or the default holds again."""
+    async with connect(options) as client:
+        _report(options, await client.set_config(unset=[key]), key)
+
+
+@app.command("apply")
+@command
+async def apply(options: Options) -> None:
+    """Publish the settings and subagents of the role file and the environment. Live values stay."""
+    role = read_role(options)
+    async with connect(options) as client:
+        stored = await client.store.settings()
+        before = stored.config if stored else None
+        FleetConfig(role.published, before.live if before else {}).check_prices()
+        config = await client.publish(role)
+        workers = (await client.status()).workers
+
+    changes = before.published.differences(role.published) if before else []
+    if options.json:
+        print_json({**config.describe(), "changes": changes})
+    else:
+        summary = "published" if changes or not before else "already as published"
+        print("\n".join(map(one_line, [*changes, f"{role.name}: {summary} in namespace {options.namespace}"])))
+    for line in config.overrides():
+        note(f"{line}; `dispatcher config unset` ends that")
+    if workers and before and before.published.subagents != role.published.subagents:
+        note("Running workers keep the subagents that they started with: restart them.")
+
+
+def _report(options: Options, config: FleetConfig, key: str) -> None:
+    # A model's own limit is listed only while it has one.
+    entry: dict[str, Any] = config.describe()["settings"].get(key, {"value": None, "source": "default"})
+    if options.json:
+        print_json({"settings": {key: entry}})
+    else:
+        print(one_line(f"{key} is {as_text(entry['value'])} ({entry['source']})"))

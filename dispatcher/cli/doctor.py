@@ -1,0 +1,115 @@
+"""`dispatcher doctor`, for a person, and `dispatcher health`, for a container runtime."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import sys
+from contextlib import closing, redirect_stdout
+from enum import StrEnum
+from functools import partial
+from http.client import HTTPConnection, HTTPException
+from typing import Annotated
+
+import typer
+
+from dispatcher.cli.connect import connect, find_url, read_role
+from dispatcher.cli.frame import DEFAULT_ROLE, Options, command
+from dispatcher.cli.printing import print_json, table
+from dispatcher.errors import DispatchError, UnavailableError
+from dispatcher.local.hosting import import_own_workers
+from dispatcher.text import one_line
+
+DEFAULT_PORT = 8000
+
+
+@command
+async def doctor(
+    options: Options,
+    online: Annotated[
+        bool, typer.Option("--online", help="Also try the keys of public providers. It spends no tokens.")
+    ] = False,
+) -> None:
+    """Check the role, its providers, Redis and the fleet, and say what to do about each finding."""
+    import_own_workers()
+    from dispatcher.doctor import examine
+
+    url = find_url(options)
+    # An operator's machine may have only the URL.
+    has_role = not url or options.role != DEFAULT_ROLE or options.role_file.exists()
+    with redirect_stdout(sys.stderr):  # handlers may print as they are imported
+        findings = await examine(partial(read_role, options) if has_role else None, url, options.namespace, online)
+
+    problems = [finding for finding in findings if finding.level == "problem"]
+    if options.json:
+        print_json({"ok": not problems, "findings": findings})
+    else:
+        rows: list[tuple[str, str, str]] = []
+        for finding in findings:
+            rows.append((finding.level, finding.area, finding.text))
+            if finding.advice:
+                rows.append(("", "", f"-> {finding.advice}"))
+        print(table(rows))
+    if problems:
+        raise typer.Exit(1 if all(problem.area == "fleet" for problem in problems) else 2)
+
+
+class Part(StrEnum):
+    WORKER = "worker"
+    SWEEPER = "sweeper"
+    WEB = "web"
+
+
+@command
+async def health(
+    options: Options,
+    part: Annotated[
+        Part | None, typer.Argument(help="The process that should run on this host. Default: a worker on any host.")
+    ] = None,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="For web: the port of `serve`.")] = DEFAULT_PORT,
+    timeout: Annotated[float, typer.Option(min=0.1, max=600, metavar="SECONDS", help="How long to wait.")] = 5,
+) -> None:
+    """Exit 0 if Redis answers and the process is alive, and 1 if not. It reads no role file."""
+    try:
+        async with asyncio.timeout(timeout):
+            healthy, detail = True, await _alive(options, part, port, timeout)
+    except TimeoutError:
+        healthy, detail = False, f"no answer in {timeout:g} s"
+    except DispatchError as error:  # never exit 2, which Docker reserves
+        healthy, detail = False, str(error)
+    if options.json:
+        print_json({"ok": healthy, "detail": detail})
+    else:
+        print(f"{'healthy' if healthy else 'unhealthy'}: {one_line(detail)}")
+    if not healthy:
+        raise typer.Exit(1)
+
+
+async def _alive(options: Options, part: Part | None, port: int, timeout: float) -> str:
+    """What was seen alive. Raises a DispatchError that says what was not."""
+    async with connect(options) as client:
+        if part == Part.WEB:  # which has a page to show even before any settings are published
+            return await asyncio.to_thread(_web_answers, port, timeout)
+        status = await client.status()
+    here = socket.gethostname()
+    if part == Part.SWEEPER:
+        count, what = int(status.sweeper), "sweeper"
+    elif part == Part.WORKER:
+        count, what = sum(worker.host == here for worker in status.workers), f"worker on {here}"
+    else:
+        count, what = len(status.workers), "worker"
+    if not count:
+        raise UnavailableError(f"Redis answers, but namespace {status.namespace} has no live {what}")
+    return f"Redis answers, and a {what} is alive"
+
+
+def _web_answers(port: int, timeout: float) -> str:
+    try:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
+            connection.request("GET", "/")
+            code = connection.getresponse().status
+    except (OSError, HTTPException) as error:
+        raise UnavailableError(f"nothing answers HTTP on port {port}: {error}") from None
+    if code not in (200, 401):  # a demand for the token shows as well that it serves
+        raise UnavailableError(f"the web page on port {port} answers {code}")
+    return f"Redis answers, and so does the web page on port {port}"
