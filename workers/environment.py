@@ -13,11 +13,12 @@ _SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS
 
 
 def for_command() -> dict[str, str]:
-    """No way to Redis. An agent program calls its provider itself, so it keeps the keys."""
+    """No way to Redis or to the web API. An agent program calls its provider itself, so it keeps the keys."""
     return {
         name: value
         for name, value in os.environ.items()
-        if not (_REDIS_NAME.search(name) or _REDIS_VALUE.search(value))
+        if not (name.startswith("ROLEBOX_") and _SECRET_NAME.search(name))
+        and not (_REDIS_NAME.search(name) or _REDIS_VALUE.search(value))
     }
 
 

@@ -36,10 +36,6 @@ class Servers:
     async def __aexit__(self, *_: object) -> None:
         await asyncio.gather(*(server.stop() for server in self._servers.values()))
 
-    @property
-    def names(self) -> list[str]:
-        return list(self._servers)
-
     async def tools(self, server: str) -> list[Tool[object]]:
         """A server's tools, each named SERVER_TOOL. Raises TaskFailedError if it does not start."""
         return (await self._servers[server].connection())[1]

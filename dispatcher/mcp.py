@@ -1,0 +1,119 @@
+"""The dispatch tools as an MCP server. A host cannot be woken and gives up on a slow call, so every wait is bounded."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from typing import Any
+
+from mcp import types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from dispatcher.client.tasks import new_id
+from dispatcher.limits import PAGE_CHARS
+from dispatcher.tools import reports
+from dispatcher.tools.caller import Caller, first_of
+from dispatcher.tools.roster import DISPATCH_TOOLS, described
+from dispatcher.tools.tool import Reply
+
+SPARE_SECONDS = 10  # that a call may take beyond its wait, for a slow Redis or a large upload
+INSTRUCTIONS = (
+    "Runs subagents on a fleet of workers, under shared limits and budgets. Start work with dispatch or orchestrate, "
+    "and collect it with dispatch_wait; never poll. Pass files as inputs or staged pointers, and ask for short answers."
+)
+_READ_ONLY = {"dispatch_output", "dispatch_metrics"}
+
+
+@dataclass(kw_only=True)
+class Connection(Caller):
+    """One host, which is one parent."""
+
+    patience: float  # the seconds that one call may wait
+    _reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+    def new_id(self) -> str:
+        return new_id()
+
+    async def wait(self, until: Callable[[], Awaitable[object]], seconds: float | None = None) -> None:
+        await first_of(until(), seconds=self._bounded(seconds))
+
+    async def news(self, seconds: float | None) -> str:
+        deadline = time.monotonic() + self._bounded(seconds)
+        with self.client.store.signals.watch("inbox", self.request) as watch:
+            while True:
+                live = (await self.client.usage(self.request)).live_tasks  # first, or an end could slip between
+                if text := await self._take_notices():
+                    return text
+                if not live:
+                    return "No task is running, and there is no news."
+                if (left := deadline - time.monotonic()) <= 0:
+                    return f"No news yet. Tasks still running: {live}. Call dispatch_wait again."
+                await watch.changed(left)
+
+    async def _take_notices(self) -> str:
+        """As many as fit in a reply. The others stay in the inbox."""
+        async with self._reading:
+            texts: list[str] = []
+            taken, room = [], PAGE_CHARS
+            async for notice in self.client.notifications(self.request, follow=False):
+                if reports.is_news(self, notice):
+                    text = await reports.notice_text(self, notice)
+                    room -= len(text) + 2
+                    if room < 0 and texts:
+                        texts.append("There is more news: call dispatch_wait again.")
+                        break
+                    texts.append(text)
+                taken.append(notice)
+            await asyncio.gather(*(notice.ack() for notice in taken))
+            return "\n\n".join(texts)
+
+    def _bounded(self, seconds: float | None) -> float:
+        return self.patience if seconds is None else min(seconds, self.patience)
+
+
+def make_server(connection: Connection) -> Server[Any]:
+    tools = {tool.name: tool for tool in DISPATCH_TOOLS}
+
+    async def list_tools(_: ServerRequestContext[Any], __: object) -> types.ListToolsResult:
+        config = await connection.client.config()
+        return types.ListToolsResult(
+            tools=[
+                types.Tool(
+                    name=name,
+                    description=described(tool, config).description,
+                    input_schema=tool.schema,
+                    annotations=types.ToolAnnotations(read_only_hint=name in _READ_ONLY),
+                )
+                for name, tool in tools.items()
+            ]
+        )
+
+    async def call_tool(_: ServerRequestContext[Any], params: types.CallToolRequestParams) -> types.CallToolResult:
+        reply = Reply(f"There is no tool {params.name[:80]!r}. There are: {', '.join(tools)}.", is_error=True)
+        if tool := tools.get(params.name):
+            try:
+                async with asyncio.timeout(connection.patience + SPARE_SECONDS):
+                    reply = (await tool.call(connection, params.arguments)).capped()
+            except TimeoutError:
+                advice = "What the call started may be running: call dispatch_wait before you repeat it."
+                reply = Reply(f"The dispatcher did not answer in time. {advice}", is_error=True)
+        return types.CallToolResult(content=[types.TextContent(text=reply.text)], is_error=reply.is_error)
+
+    return Server(
+        "dispatcher",
+        version=version("agent-dispatcher"),
+        instructions=INSTRUCTIONS,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+async def serve_stdio(connection: Connection) -> None:
+    """Serves until the host closes stdin."""
+    server = make_server(connection)
+    async with stdio_server() as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())

@@ -1,0 +1,78 @@
+"""For whom the dispatch tools act: an agent's running task, or an MCP connection."""
+
+from __future__ import annotations
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dispatcher import paths
+from dispatcher.client import Dispatcher
+from dispatcher.errors import NotFoundError
+from dispatcher.store import Parent
+from dispatcher.types import Claim, Task
+
+
+@dataclass(kw_only=True)
+class Caller(ABC):
+    client: Dispatcher
+    parent: Parent  # of whatever it starts
+    request: str
+    workspace: Path
+    cwd: Path
+    task: Task | None = None  # its own, if it is one
+    heard: set[str] = field(default_factory=set)  # tasks whose end a reply has told, so that no notice need repeat it
+
+    @abstractmethod
+    def new_id(self) -> str:
+        """The id of the one task or message that this call makes. A call that is replayed gets the same."""
+
+    @abstractmethod
+    async def wait(self, until: Callable[[], Awaitable[object]], seconds: float | None = None) -> None:
+        """Await `until()`, but no longer than `seconds`, or than this caller can be kept from other matters."""
+
+    @abstractmethod
+    async def news(self, seconds: float | None) -> str:
+        """Wait for notices, unless there is nothing to wait for, and say what came of it."""
+
+    def locate(self, path: str) -> tuple[Path, str]:
+        """The root that a path to read belongs to, and the path within it."""
+        return self.cwd, path
+
+    @property
+    def claim(self) -> Claim | None:
+        return self.parent if isinstance(self.parent, Claim) else None
+
+    def child_cwd(self, given: str | None) -> str | None:
+        """A child's folder, from the workspace down: the caller's own, or one inside that."""
+        folder = paths.resolve_folder(self.cwd, given or "")
+        return None if folder == self.workspace else str(folder.relative_to(self.workspace))
+
+    async def reach(self, task_id: str) -> Task:
+        """A task of the caller's own request. Another's is as good as unknown."""
+        found = await self.client.store.describe([task_id])
+        if not found or found[0].request != self.request:
+            raise NotFoundError(f"Task {task_id[:80]!r} is unknown or expired. Use an id that a tool gave you.")
+        return found[0]
+
+    async def ancestors(self) -> list[Task]:
+        """The tasks above the caller's own that are still kept, nearest first."""
+        line, task = [], self.task
+        while task and task.nested and (found := await self.client.store.describe([task.parent])):
+            line.append(task := found[0])
+        return line
+
+
+async def first_of(*waits: Awaitable[object], seconds: float | None) -> None:
+    """Until one of the waits is over, or the time is."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    for task in done:
+        task.result()

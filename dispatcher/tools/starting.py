@@ -1,0 +1,164 @@
+"""The tools that start work."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from pydantic import Field
+
+from dispatcher.client.inputs import with_inputs
+from dispatcher.client.tasks import TaskOptions, submission
+from dispatcher.config import DELEGATE, subagent_id
+from dispatcher.errors import InvalidInputError
+from dispatcher.limits import MAX_STAGES
+from dispatcher.pipeline import Item
+from dispatcher.tools import reports, staging
+from dispatcher.tools.caller import Caller
+from dispatcher.tools.tool import Arguments, Reply, as_json, tool
+from dispatcher.types import Task
+
+MAX_ITEMS = 64
+MAX_CONCURRENCY = 16
+_REMEMBERED_TASKS = 200
+
+
+class DispatchArguments(Arguments):
+    subagent: str
+    prompt: str
+    """Self-contained: the subagent sees none of your conversation."""
+    run_in_background: bool = False
+    """Return the task's id at once."""
+    description: str | None = None
+    """A few words."""
+    session_id: str | None = None
+    """An earlier task's id, to continue its conversation."""
+    timeout_ms: int | None = Field(None, ge=1)
+    """How long it may go without progress."""
+    inputs: list[Any] | None = None
+    """File paths, staged pointers or JSON objects. Pass files so; do not paste them."""
+
+
+class DelegateArguments(Arguments):
+    prompt: str
+    """Self-contained: the subagent sees none of your conversation."""
+    description: str
+    """A few words."""
+    cwd: str | None = None
+    """A folder inside yours for it to work in."""
+
+
+class Stage(Arguments):
+    name: str
+    subagent: str | None = None
+    """By default, an unnamed subagent."""
+    prompt: str = ""
+    """May use {item}, {item.field}, {previous} and {an earlier stage's name}. Unless placed so, they are appended."""
+    result_schema: dict[str, Any] | None = Field(None, alias="schema")
+    """A JSON Schema for the stage's result."""
+
+
+class OrchestrateArguments(Arguments):
+    items: list[Any] = Field(min_length=1, max_length=MAX_ITEMS)
+    """Staged pointers, or any JSON values. An object may have `inputs` (paths) and `cwd`."""
+    stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
+    max_concurrency: int = Field(4, ge=1, le=MAX_CONCURRENCY, alias="maxConcurrency")
+
+
+@tool("dispatch")
+async def dispatch(caller: Caller, args: DispatchArguments) -> Reply:
+    """Give a task to a subagent and return its result, or with run_in_background its id. Tasks run in parallel."""
+    session = None
+    if args.session_id:
+        session = (await caller.reach(args.session_id)).id
+    options = TaskOptions(
+        description=args.description,
+        session=session,
+        timeout_ms=args.timeout_ms,
+        inputs=await staging.sources(caller, args.inputs) or None,
+        cwd=caller.child_cwd(None),
+    )
+    task = await _start(caller, _named(args.subagent), args.prompt, options, sync=not args.run_in_background)
+    return reports.still_live(caller, task) if args.run_in_background else await result_of(caller, task)
+
+
+@tool("delegate")
+async def delegate(caller: Caller, args: DelegateArguments) -> str:
+    """Start an unnamed, general subagent on a task, and return at once. Its result comes back as a message."""
+    options = TaskOptions(description=args.description, cwd=caller.child_cwd(args.cwd))
+    task = await _start(caller, DELEGATE, args.prompt, options, sync=False)
+    return as_json({"kind": "activation", "subagentId": task.id})
+
+
+@tool("orchestrate")
+async def orchestrate(caller: Caller, args: OrchestrateArguments) -> Reply:
+    """Take each item through the stages, many items at once, and return the last stage's results in item order. A
+    failed item is null and listed in errors; the same call again redoes only those. Ask for short results."""
+    stages = [
+        stage.model_dump(by_alias=True) | {"subagent": stage.subagent and _named(stage.subagent)}
+        for stage in args.stages
+    ]
+    task = await caller.client.start_batch(
+        [await _item(caller, given) for given in args.items],
+        stages,
+        parent=caller.parent,
+        max_concurrency=args.max_concurrency,
+        task_id=await _batch_ids(caller),
+        cwd=caller.child_cwd(None),
+    )
+    caller.heard.discard(task.id)  # a batch that is run again ends again
+    return await result_of(caller, task)
+
+
+async def result_of(caller: Caller, task: Task, seconds: float | None = None) -> Reply:
+    """Waits for the task for as long as the caller can."""
+    if not task.ended:
+        await caller.wait(partial(caller.client.wait, task.id), seconds)
+        task = await caller.client.get(task.id)
+    return await reports.outcome(caller, task)
+
+
+async def _start(caller: Caller, subagent: str, prompt: str, options: TaskOptions, *, sync: bool) -> Task:
+    """The store gives the sync lane to top-level callers alone."""
+    store = caller.client.store
+    fields, sources = await submission(prompt, {**options, "task_id": caller.new_id()})
+    submit = partial(store.submit, caller.parent, {**fields, "subagent": subagent, "sync": sync})
+    return await with_inputs(store, sources, submit)
+
+
+def _named(subagent: str) -> str:
+    """The routes that start with @ are the dispatcher's own, and no way round a denied tool."""
+    name = subagent_id(subagent)
+    if name.startswith("@"):
+        raise InvalidInputError(f"There is no subagent {subagent[:80]!r}. The dispatch tool's description lists them.")
+    return name
+
+
+async def _batch_ids(caller: Caller) -> Callable[[str], str]:
+    """A replay finds its own batch, and the same call made anew takes up one that did not complete.
+
+    So half of the id comes from the content, and half from the call.
+    """
+    parent = caller.task.id if caller.task else caller.request
+    earlier = await caller.client.store.list_tasks(limit=_REMEMBERED_TASKS, parent=parent, nested=bool(caller.task))
+
+    def choose(digest: str) -> str:
+        unfinished = (task.id for task in earlier if task.id.startswith(digest[:10]) and task.state != "completed")
+        return next(unfinished, digest[:10] + caller.new_id()[:10])
+
+    return choose
+
+
+async def _item(caller: Caller, given: Any) -> Item:
+    if staging.is_pointer(given):
+        sources = await staging.sources(caller, [given])
+        return Item({"files": [source.pointer.name for source in sources]}, sources)
+    item = Item.of(given)
+    if item.cwd:
+        caller.child_cwd(item.cwd)  # the whole call is refused, before anything is paid for
+    if item.inputs is None:
+        return item
+    inputs = item.inputs if isinstance(item.inputs, list) else [item.inputs]
+    return replace(item, inputs=await staging.sources(caller, inputs))

@@ -1,0 +1,137 @@
+"""Runs an external agent program: the prompt on its stdin, the output on its stdout, and no shell."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from dispatcher.errors import InvalidInputError, TaskFailedError
+from dispatcher.limits import MIB
+from dispatcher.store.working import Spend
+from workers import environment
+from workers.context import priced
+from workers.host import Host
+from workers.process import describe_exit, run_program
+from workers.run import Run
+
+STDERR_CHARS = 1000  # of its end, in an error
+_MAX_SAMPLE_BYTES = 8 * MIB
+_USAGE_KEYS = ("input_tokens", "output_tokens", "cost")
+_SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb")
+
+
+class Runner:
+    def __init__(self, host: Host) -> None:
+        self._folder = host.role.folder.resolve()
+
+    async def run(self, run: Run) -> str:
+        argv = locate_program(run.subagent.command or (), self._folder)
+        stderr = ""
+
+        async def on_stdout(text: str) -> None:
+            run.write(text)
+
+        async def on_stderr(text: str) -> None:
+            nonlocal stderr
+            stderr = (stderr + text)[-STDERR_CHARS:]
+            run.progress(stderr)
+
+        with tempfile.TemporaryDirectory(prefix="dispatcher-usage-", ignore_cleanup_errors=True) as folder:
+            usage = _UsageFile(run, Path(folder, "usage.jsonl"))
+            sampling = asyncio.create_task(usage.follow())
+            try:
+                status = await run_program(
+                    argv,
+                    cwd=run.cwd,
+                    env=environment.for_command() | _variables(run, usage.path),
+                    stdin="\n\n".join(filter(None, [run.subagent.prompt, run.prompt])).encode(),
+                    on_stdout=on_stdout,
+                    on_stderr=on_stderr,
+                    idle_seconds=run.host.live.settings.idle_debounce_ms / 1000,
+                )
+            except OSError as error:
+                raise TaskFailedError(f"cannot start {argv[0]!r}: {error.strerror}", "command") from None
+            finally:
+                sampling.cancel()
+                usage.sample(last=True)
+        if status:
+            said = f": {stderr.strip()}" if stderr.strip() else ""
+            raise TaskFailedError(f"{Path(argv[0]).name} {describe_exit(status)}{said}", "command")
+        if usage.fault:
+            raise TaskFailedError(usage.fault, "usage_file")
+        return run.output.text()
+
+    async def close(self) -> None:
+        pass
+
+
+def locate_program(command: Sequence[str], role_folder: Path) -> list[str]:
+    """`./agent` and the script of `python agent.py` lie beside role.yaml, whichever folder the task works in."""
+    program, *arguments = command
+    if "/" in program:
+        program = str(role_folder / program)
+    if arguments and arguments[0].endswith(_SCRIPTS) and os.path.isfile(role_folder / arguments[0]):
+        arguments[0] = str(role_folder / arguments[0])
+    return [program, *arguments]
+
+
+def _variables(run: Run, usage_file: Path) -> dict[str, str]:
+    return {
+        "PWD": str(run.cwd),
+        "DISPATCH_TASK_ID": run.task.id,
+        "DISPATCH_SESSION": run.task.session,
+        "DISPATCH_ATTEMPT": str(run.task.attempts),
+        "DISPATCH_INPUTS": str(run.inputs_folder or ""),
+        "DISPATCH_SCHEMA": run.schema or "",
+        "DISPATCH_USAGE_FILE": str(usage_file),
+    }
+
+
+class _UsageFile:
+    """Charges each JSON line that the program appends, once."""
+
+    def __init__(self, run: Run, path: Path) -> None:
+        self.path = path
+        self.fault: str | None = None
+        self._run = run
+        self._offset = 0
+        self._lines = 0
+        path.touch()
+
+    async def follow(self) -> None:
+        while True:
+            # At least once a second, so that a worker's death loses little and a shorter interval is soon noticed.
+            await asyncio.sleep(min(self._run.host.live.settings.budget_sample_interval_ms / 1000, 1))
+            self.sample()
+
+    def sample(self, *, last: bool = False) -> None:
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self._offset)
+                fresh = file.read(_MAX_SAMPLE_BYTES)
+        except OSError as error:
+            self.fault = f"cannot read $DISPATCH_USAGE_FILE: {error.strerror}"
+            return
+        if not last:
+            fresh = fresh[: fresh.rfind(b"\n") + 1]  # the rest is still being written
+        self._offset += len(fresh)
+        if spent := [*filter(None, map(self._parse, fresh.splitlines()))]:
+            self._run.spending.report(Spend(*map(sum, zip(*spent, strict=True))))
+
+    def _parse(self, line: bytes) -> Spend | None:
+        self._lines += 1
+        if not line.strip():
+            return None
+        try:
+            used = json.loads(line)
+            if not isinstance(used, dict) or not used.keys() & _USAGE_KEYS:
+                raise InvalidInputError(f"expected an object with any of {', '.join(_USAGE_KEYS)}")
+            return priced(self._run, used.get("input_tokens", 0), used.get("output_tokens", 0), used.get("cost"))
+        except (ValueError, RecursionError) as error:
+            # Spending that cannot be counted must not pass unnoticed. The other lines are charged all the same.
+            self.fault = self.fault or f"line {self._lines} of $DISPATCH_USAGE_FILE was not charged: {error}"
+            return None

@@ -1,0 +1,41 @@
+"""Every tool that exists, and which of them one agent may use."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from dispatcher.config import Role, Settings
+from dispatcher.tools.roster import DISPATCH_TOOLS
+from dispatcher.tools.tool import Tool
+from workers.toolbox.bash import bash
+from workers.toolbox.caller import TaskCaller
+from workers.toolbox.desk import Desk
+from workers.toolbox.files import edit, read, write
+from workers.toolbox.planning import ask_user_question, compress, session_read, todo_write
+from workers.toolbox.search import glob, grep
+from workers.toolbox.servers import Servers
+
+READING_TOOLS: list[Tool[Desk]] = [read, grep, glob]
+CHANGING_TOOLS: list[Tool[Desk]] = [write, edit, bash]
+PLANNER_TOOLS: list[Tool[TaskCaller]] = [todo_write, ask_user_question, compress, session_read]
+COORDINATING_TOOLS: list[Tool[Any]] = [*DISPATCH_TOOLS, *PLANNER_TOOLS]
+
+
+async def catalogue(role: Role, servers: Servers) -> list[str]:
+    """The names that a worker publishes. It starts the role's MCP servers, and leaves out one that fails."""
+    served = await asyncio.gather(*map(servers.tools, role.mcp), return_exceptions=True)
+    groups = [READING_TOOLS, CHANGING_TOOLS, *served, COORDINATING_TOOLS]
+    return list(dict.fromkeys(tool.name for group in groups if isinstance(group, list) for tool in group))
+
+
+def denied_to_planner(name: str, settings: Settings) -> bool:
+    """With `plannerOnly`: every working tool, plus `deniedTools`, minus `allowedTools`."""
+    listed = name not in {tool.name for tool in COORDINATING_TOOLS} or _matches(name, settings.denied_tools)
+    return settings.planner_only and listed and not _matches(name, settings.allowed_tools)
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(name.lower(), pattern.lower()) for pattern in patterns)
