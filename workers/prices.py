@@ -11,12 +11,13 @@ from math import ceil
 from typing import TYPE_CHECKING, NamedTuple
 
 from dispatcher.config import ModelConfig
+from dispatcher.config.prices import listed_model
+from dispatcher.types import NANOS_PER_DOLLAR
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
 MILLION = 10**6
-NANO = 10**9
 
 
 class Rates(NamedTuple):
@@ -58,23 +59,12 @@ def price_of(key: str, config: ModelConfig | None) -> Price | None:
     if config and (own := config.price):
         rates = Rates(own.input, own.output, own.cache_read, own.cache_write)
         return Price(lambda _: rates)
-    listed = _listed(key)
+    listed = listed_model(key)
     return Price(functools.partial(_listed_rates, listed)) if listed else None
 
 
 def _nano(*items: tuple[Decimal, int]) -> int:
-    return ceil(sum(Fraction(rate) * count for rate, count in items if count) * (NANO // MILLION))
-
-
-@functools.cache
-def _listed(key: str) -> ModelInfo | None:
-    from genai_prices.data_snapshot import get_snapshot  # its table takes a while to load, and most roles need none
-
-    provider, _, name = key.partition("/")
-    try:
-        return get_snapshot().find_provider_model(name, None, provider, None)[1]
-    except LookupError:
-        return None
+    return ceil(sum(Fraction(rate) * count for rate, count in items if count) * (NANOS_PER_DOLLAR // MILLION))
 
 
 def _listed_rates(model: ModelInfo, input_tokens: int) -> Rates:

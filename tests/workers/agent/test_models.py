@@ -7,11 +7,9 @@ from pydantic_ai.messages import ModelRequest
 
 from dispatcher.config import ModelConfig, Subagent
 from dispatcher.errors import ConfigError
-from tests.support.provider import Provider, Reply
+from tests.support.provider import Reply
 from workers.runners.agent.failures import classify
 from workers.runners.agent.models import COMPATIBLE, Models
-
-BOTH = pytest.mark.parametrize("key", ["local/m", "anthropic/m"])
 
 
 @pytest.fixture(autouse=True)
@@ -19,12 +17,6 @@ def no_provider_variables(monkeypatch):
     for name in list(os.environ):
         if name.endswith(("_API_KEY", "_BASE_URL", "_ENDPOINT", "_TOKEN")):
             monkeypatch.delenv(name)
-
-
-@pytest.fixture
-def provider():
-    with Provider() as provider:
-        yield provider
 
 
 def endpoint(key, **config):
@@ -140,7 +132,6 @@ async def failure_of(provider, key, reply):
     return classify(caught.value)
 
 
-@BOTH
 @pytest.mark.parametrize(
     ("reply", "kind", "billed"),
     [
@@ -168,7 +159,6 @@ async def test_an_exhausted_quota_is_no_rate_limit(provider, key, reply):
     assert (failure.kind, failure.code) == ("fatal", "provider_quota")
 
 
-@BOTH
 @pytest.mark.parametrize(("sent", "read"), [(7, 7), (0.25, 0.25), (-1, None), (float("inf"), None), (None, None)])
 async def test_retry_after_is_read_in_seconds(provider, key, sent, read):
     assert (await failure_of(provider, key, Reply(status=429, retry_after=sent))).retry_after == read

@@ -1,5 +1,47 @@
-"""The agent runner: a streamed conversation with a model, under budgets, saved after each step."""
+"""The agent runner: a streamed conversation with a model, under budgets, saved after each step.
 
+`turn.py` is the loop, and `calls.py` is one call in it. pydantic-ai speaks the providers' protocols. Its own agent
+loop is not used, because this one has to stop and resume between any two calls, on another worker.
+"""
+
+from __future__ import annotations
+
+import asyncio
+
+import structlog
+
+from dispatcher.errors import ConfigError
+from workers.host import Host
+from workers.run import Run
+from workers.runners.agent.conversation import Conversation
 from workers.runners.agent.models import Models
+from workers.runners.agent.turn import Turn
+from workers.toolbox.toolbox import open_toolbox
 
-__all__ = ["Models"]
+__all__ = ["Models", "Runner"]
+
+log = structlog.get_logger()
+
+
+class Runner:
+    def __init__(self, host: Host) -> None:
+        role = host.role
+        host.live.config.check_prices()
+        self._models = Models(role.models)
+        self._connecting = asyncio.Lock()
+        for key in sorted({subagent.model for subagent in role.subagents.values() if subagent.kind == "agent"}):
+            try:
+                self._models.get(key)  # its SDK loads now, and not in the first task
+            except ConfigError as error:
+                log.warning("this model's tasks will fail", model=key, reason=str(error))
+
+    async def run(self, run: Run) -> str:
+        key = run.subagent.model
+        if key not in self._models:
+            async with self._connecting:
+                await asyncio.to_thread(self._models.get, key)
+        async with Conversation(run) as conversation, open_toolbox(run) as toolbox:
+            return await Turn(run, self._models.get(key), conversation, toolbox).answer()
+
+    async def close(self) -> None:
+        await self._models.aclose()

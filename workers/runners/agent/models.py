@@ -44,6 +44,11 @@ class Endpoint:
     def is_anthropic(self) -> bool:
         return self.key.startswith("anthropic/")
 
+    @property
+    def constrains_json(self) -> bool:
+        """Anthropic could too, but only to a strict form of the schema, which empties every open-ended object."""
+        return not self.is_anthropic and self.model.profile.get("supports_json_schema_output", False)
+
     def settings(self, subagent: Subagent, max_tokens: int | None, *, cache: bool) -> ModelSettings:
         # We send no frames of pydantic-ai's, so its announcement of them would only be paid for.
         settings: dict[str, Any] = {
@@ -82,6 +87,9 @@ class Models:
         self._configs = configs
         self._endpoints: dict[str, Endpoint] = {}
         self._clients: list[httpx2.AsyncClient] = []
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._endpoints
 
     def get(self, key: str) -> Endpoint:
         """Raises ConfigError for an unknown provider or a missing key. Uses no network."""

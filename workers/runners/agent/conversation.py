@@ -1,0 +1,150 @@
+"""A session's messages, and how far this task has got in them. Each save appends, so a step costs only its own size."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from contextlib import suppress
+from typing import Literal, Self
+
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelRequestPart,
+    ModelResponse,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
+
+from dispatcher.errors import DispatchError
+from dispatcher.tools.tool import Reply
+from workers.run import Run
+from workers.runners.agent.prompt import opening
+
+_LAST_SAVE_SECONDS = 3
+_INTERRUPTED = Reply("The turn was stopped before this call returned. It may have taken effect.", is_error=True)
+
+
+class Conversation:
+    """Entering it loads what was saved and, unless an earlier attempt did, adds the task's prompt."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._messages: list[ModelMessage] = []  # each tool result is one of its own, saved as it arrives
+        self._saved = 0
+        self._saving = asyncio.Lock()
+        checkpoint = json.loads(run.checkpoint or "{}")
+        self.steps: int = checkpoint.get("steps", 0)  # model calls that this task has had answered
+        self._first: int = checkpoint.get("first", 0)  # the place of this task's prompt
+        self._input_folders: list[str] = checkpoint.get("input_folders", [])  # one for each attempt
+
+    async def __aenter__(self) -> Self:
+        run = self._run
+        if run.checkpoint or run.task.session != run.task.id:
+            entries = await run.history()
+            self._messages = [ModelMessagesTypeAdapter.validate_json(entry)[0] for entry in entries]
+            self._saved = len(entries)
+        if run.inputs_folder:
+            self._input_folders.append(str(run.inputs_folder))
+        if not run.checkpoint:
+            for _, call in self.open_calls():  # providers refuse a conversation that leaves one unanswered
+                self.add_result(call, _INTERRUPTED)
+            self._first = len(self._messages)
+            self.add_text(await opening(run))
+            run.activity.turns += 1
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        """Whatever stopped the turn, a later task in the session sees all that was said."""
+        if self._run.stopped == "hand_back":
+            return  # the next attempt redoes what is unsaved, with the notices that it covers
+        with suppress(DispatchError, TimeoutError):
+            async with asyncio.timeout(_LAST_SAVE_SECONDS):
+                await self.save()
+
+    @property
+    def last(self) -> ModelMessage:
+        return self._messages[-1]
+
+    def texts(self) -> list[str]:
+        """What the model has written in this task."""
+        return [m.text for m in self._messages[self._first :] if isinstance(m, ModelResponse) and m.text]
+
+    def open_calls(self) -> list[tuple[int, ToolCallPart]]:
+        """The last response's tool calls that have no result yet, with their places in it."""
+        response, results = self._last_step()
+        answered = {result.tool_call_id for result in results}
+        calls = response.tool_calls if response else []
+        return [(place, call) for place, call in enumerate(calls) if call.tool_call_id not in answered]
+
+    def arguments(self, call: ToolCallPart) -> str:
+        """The call's JSON. The model knows its inputs by the folder that an earlier attempt had them in."""
+        text = call.args if isinstance(call.args, str) else call.args_as_json_str()
+        for folder in self._input_folders[:-1]:
+            text = text.replace(folder, self._input_folders[-1])
+        return text
+
+    def add_text(self, text: str) -> None:
+        self._messages.append(ModelRequest([UserPromptPart(text)]))
+
+    def add_response(self, response: ModelResponse) -> None:
+        self._messages.append(response)
+        self.steps += 1
+
+    def add_result(self, call: ToolCallPart, reply: Reply) -> None:
+        outcome: Literal["failed", "success"] = "failed" if reply.is_error else "success"
+        text = reply.text.encode(errors="replace").decode()
+        result = ToolReturnPart(call.tool_name, text, call.tool_call_id, outcome=outcome, metadata=reply.summary)
+        self._messages.append(ModelRequest([result]))
+
+    async def compress_if_asked(self) -> None:
+        """A summary among the last step's results replaces all but the prompt and that step's other results."""
+        _, results = self._last_step()
+        summaries = [result.metadata for result in results if result.metadata is not None]
+        if not summaries:
+            return
+        unseen = [f"{result.tool_name} then returned:\n{result.content}" for result in results if not result.metadata]
+        summary = "\n\n".join([f"Your own summary of the conversation so far:\n{summaries[-1]}", *unseen])
+        self._messages, self._first, self._saved = [self._messages[self._first]], 0, 0
+        self.add_text(summary)
+        await self.save()
+
+    def for_model(self, *more: str) -> list[ModelMessage]:
+        """The messages and `more` text, with requests and responses taking turns, as some chat templates insist."""
+        merged: list[ModelMessage] = []
+        parts: list[ModelRequestPart] = []
+        calls: list[ToolCallPart] = []
+        for message in self._messages:
+            if isinstance(message, ModelRequest):
+                parts += message.parts
+            elif message.text or message.tool_calls:
+                merged += [_one_request(parts, calls), message]
+                parts, calls = [], message.tool_calls
+        return [*merged, _one_request([*parts, *map(UserPromptPart, more)], calls)]
+
+    async def save(self) -> None:
+        async with self._saving:
+            start, end = self._saved, len(self._messages)
+            if start < end:
+                entries = [ModelMessagesTypeAdapter.dump_json([m]).decode() for m in self._messages[start:]]
+                checkpoint = {"steps": self.steps, "first": self._first, "input_folders": self._input_folders}
+                await self._run.save(json.dumps(checkpoint), start=start, entries=entries)
+                self._saved = end
+
+    def _last_step(self) -> tuple[ModelResponse | None, list[ToolReturnPart]]:
+        results: list[ToolReturnPart] = []
+        for message in reversed(self._messages):
+            if isinstance(message, ModelResponse):
+                return message, results[::-1]
+            results += [part for part in message.parts if isinstance(part, ToolReturnPart)]
+        return None, []
+
+
+def _one_request(parts: list[ModelRequestPart], calls: list[ToolCallPart]) -> ModelRequest:
+    """Results go in the order of their calls, which is all that some templates match them by."""
+    results = {part.tool_call_id: part for part in parts if isinstance(part, ToolReturnPart)}
+    texts = [str(part.content) for part in parts if isinstance(part, UserPromptPart)]
+    said = [UserPromptPart("\n\n".join(texts))] if texts else []
+    return ModelRequest([*(results[call.tool_call_id] for call in calls), *said])
