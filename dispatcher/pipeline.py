@@ -1,8 +1,10 @@
 """The stages and items of a batch, and the prompt that a stage sends for an item."""
 
 import json
+import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from difflib import get_close_matches
 from typing import Any
@@ -42,7 +44,9 @@ class Item:
             return cls(given)
         value = dict(given)
         inputs, cwd = value.pop("inputs", None), value.pop("cwd", None)
-        if cwd is not None and not isinstance(cwd, str) and not hasattr(cwd, "__fspath__"):
+        if not isinstance(inputs, Iterable | os.PathLike | None):
+            raise InvalidInputError("inputs must be a list of files or values")
+        if not isinstance(cwd, str | os.PathLike | None):
             raise InvalidInputError("cwd must be the path of a folder")
         return cls(value, inputs, str(cwd) if cwd else None)
 
@@ -79,7 +83,7 @@ def _parse_stage(entry: Any) -> Stage:
         if key not in known:
             raise InvalidInputError(f"unknown key {key!r}; {_suggest(str(key), known)}")
         if key != "schema" and not isinstance(value, str | None):
-            raise InvalidInputError(f"{key} must be text")
+            raise InvalidInputError(f"{key} must be text; in YAML, put quotes around it")
     name, prompt, schema = entry.get("name") or "", entry.get("prompt") or "", entry.get("schema")
     if not _STAGE_NAME.fullmatch(name):
         raise InvalidInputError("it needs a name of up to 64 letters, digits, dashes and spaces")
@@ -129,6 +133,9 @@ def _roots(template: str) -> set[str]:
 
 
 def _look_up(value: Any, path: str, placeholder: str) -> Any:
+    if path and isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)  # a handler's JSON arrives as text unless its stage has a schema
     if isinstance(value, Mapping) and path and path[1:] in value:
         return value[path[1:]]  # a column may have a dot in its name
     for key in path.split(".")[1:]:

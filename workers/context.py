@@ -6,12 +6,13 @@ import asyncio
 import hashlib
 import json
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Unpack
 
 from dispatcher import paths
+from dispatcher.client.batches import Batch, BatchOptions, Stages
 from dispatcher.client.inputs import find_sources
 from dispatcher.client.tasks import TaskOptions
 from dispatcher.errors import InvalidInputError, QueueFullError
@@ -116,8 +117,25 @@ class Context:
         """Dispatches a child and returns its whole result. Raises TaskFailedError if it does not complete."""
         self._run.parking.refuse_inside_call("wait for a task")
         child = await self.dispatch(subagent, prompt, **options)
+        return await self._client.result(await self._wait_or_cancel(child))
+
+    async def start_batch(self, items: Iterable[Any], stages: Stages, **options: Unpack[BatchOptions]) -> Task:
+        """Starts a batch as a child. A retry of this task that makes the same call gets the same batch."""
+        self._run.check()
+        options["cwd"] = self.child_cwd(options.get("cwd"))
+        if options.get("task_id") is None:
+            options |= {"task_id": self.child_id, "rerun": False}
+        return await self._client.start_batch(items, stages, parent=self._run.claim, **options)
+
+    async def orchestrate(self, items: Iterable[Any], stages: Stages, **options: Unpack[BatchOptions]) -> Batch:
+        """Takes each item through the stages. Meanwhile this task is parked."""
+        self._run.parking.refuse_inside_call("wait for a task")
+        batch = await self._wait_or_cancel(await self.start_batch(items, stages, **options))
+        return await self._client.batch(batch.id)
+
+    async def _wait_or_cancel(self, child: Task) -> Task:
         try:
-            return await self._client.result(await self.wait(child))
+            return await self.wait(child)
         except asyncio.CancelledError:
             # The handler gave up on the child. If instead this task is being handed back, its retry needs the child.
             if not self._run.stopped:

@@ -20,6 +20,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
+from dispatcher.client.inputs import find_sources
 from dispatcher.errors import InvalidInputError
 from dispatcher.pipeline import Item, Stage
 
@@ -53,10 +54,12 @@ class OutputFile:
         self.items, self.stages, self._fresh = items, stages, fresh
         self.outputs: list[list[Any]] = [[] for _ in items]
         self.errors: dict[int, dict[str, Any]] = {}
+        self.done = 0  # items
         self.discarded = 0  # outputs of an earlier run that no longer apply
         self.batch: dict[str, Any] | None = None  # what `note_batch` was told by a run that did not get to end it
         self._fingerprints = list(self._fingerprint_items())
         self.job = _digest(self._fingerprints)
+        self._changed = self._needs_backup = False
         self._next_save = 0.0
 
     def __enter__(self) -> Self:
@@ -69,15 +72,15 @@ class OutputFile:
             raise InvalidInputError(f"another `dispatcher map` is writing {self.path}") from None
         try:
             self._resume()
-            self.save()
         except BaseException:
             self._close()
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, failure: object, *_: object) -> None:
         try:
-            self.save()
+            if self._changed or not failure:  # a run that could not start leaves the file as it was
+                self.save()
         finally:
             self._close()
 
@@ -92,8 +95,15 @@ class OutputFile:
     def add_output(self, index: int, stage: int, output: Any) -> None:
         if stage == len(self.outputs[index]):  # a batch that is picked up again tells of its earlier steps too
             self.outputs[index].append(output)
+            self.done += stage + 1 == len(self.stages)
             self.errors.pop(index, None)
+            self._changed = True
             self._append({"key": self._fingerprints[index].split(".")[stage + 1], "output": output})
+
+    def add_error(self, index: int, stage: int, code: str | None, message: str | None) -> None:
+        if stage == len(self.outputs[index]):
+            self.errors[index] = {"stage": self.stages[stage].name, "code": code, "message": message}
+            self._changed = True
 
     def note_batch(self, batch: dict[str, Any] | None) -> None:
         """Record which batch works on this file, so that a rerun can pick it up if this process is killed."""
@@ -101,7 +111,7 @@ class OutputFile:
         self._append({"batch": batch})
 
     def save_if_due(self) -> None:
-        if time.monotonic() >= self._next_save:
+        if self._changed and time.monotonic() >= self._next_save:
             self.save()
 
     def save(self) -> None:
@@ -112,7 +122,10 @@ class OutputFile:
             file.writelines(_line(self._record(i)) for i, done in enumerate(self.outputs) if done or i in self.errors)
             file.flush()
             os.fsync(file.fileno())
+        if self._needs_backup:
+            shutil.copy(self.path, self.backup)
         self._next_path.replace(self.path)
+        self._changed = self._needs_backup = False
         self._journal.truncate(0)
         if self.batch:
             self.note_batch(self.batch)
@@ -137,9 +150,10 @@ class OutputFile:
         stage_digests = [_digest(asdict(stage)) for stage in self.stages]
         seen: Counter[str] = Counter()
         for item in self.items:
-            identity = _digest(self.stages[0].subagent, item.value, item.inputs, item.cwd)
+            inputs = [source.pointer for source in find_sources(item.inputs or ())]
+            identity = _digest(self.stages[0].subagent, item.value, [each.name for each in inputs], item.cwd)
             seen[identity] += 1  # equal items are separate samples
-            digests, last = [identity], _digest(identity, seen[identity], _contents(item))
+            digests, last = [identity], _digest(identity, seen[identity], [each.digest for each in inputs])
             for stage in stage_digests:
                 digests.append(last := _digest(last, stage))
             yield ".".join(digests)
@@ -157,22 +171,22 @@ class OutputFile:
                 "choose another --out, or pass --fresh to replace them"
             )
         self._journal.seek(0)
-        for line in self._journal:
-            if line.endswith(b"\n"):  # the last may have been cut short
-                entry = json.loads(line)
-                if "batch" in entry:
-                    self.batch = entry["batch"]
-                else:
-                    known[entry["key"]] = entry["output"]
+        whole = self._journal.read().rpartition(b"\n")[0]  # the last line may have been cut short
+        self._journal.truncate(len(whole) + bool(whole))
+        for entry in map(json.loads, whole.splitlines()):
+            if "batch" in entry:
+                self.batch = entry["batch"]
+            else:
+                known[entry["key"]] = entry["output"]
         if not self._fresh:
             for outputs_so_far, fingerprint in zip(self.outputs, self._fingerprints, strict=True):
                 for key in fingerprint.split(".")[1:]:
                     if key not in known:
                         break
                     outputs_so_far.append(known.pop(key))
+        self.done = sum(len(each) == len(self.stages) for each in self.outputs)
         self.discarded = len(known)
-        if known and self.path.exists():
-            shutil.copy(self.path, self.backup)
+        self._needs_backup = bool(known) and self.path.exists()
 
     def _read_output(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """For each line that an earlier run wrote: which item it is, and its outputs by digest."""
@@ -204,15 +218,7 @@ class OutputFile:
         self._journal.flush()
 
     def _close(self) -> None:
-        if not os.fstat(self._journal.fileno()).st_size:
+        self._journal.seek(0)
+        if not self.batch and all(line.startswith(b'{"batch"') for line in self._journal):
             self._journal_path.unlink(missing_ok=True)
         self._journal.close()
-
-
-def _contents(item: Item) -> list[str]:
-    digests = []
-    for given in item.inputs or ():
-        if isinstance(given, str | Path):
-            with open(given, "rb") as file:
-                digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digests

@@ -1,4 +1,4 @@
-"""Reads the items of `dispatcher map`: files and globs, or an items file."""
+"""Reads what `dispatcher map` is given: files and globs, an items file, stages and schemas."""
 
 import csv
 import glob
@@ -13,8 +13,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NoReturn
 
+import yaml
+
+from dispatcher.config.document import MAX_NESTING
 from dispatcher.errors import InvalidInputError
-from dispatcher.limits import MAX_INPUT_BYTES, MAX_ITEMS, MIB
+from dispatcher.limits import MAX_INPUT_BYTES, MAX_ITEMS, MAX_PROMPT_BYTES, MIB
 
 MAX_ITEMS_FILE_BYTES = 256 * MIB
 
@@ -62,14 +65,12 @@ def find_files(patterns: Sequence[str], skip: Iterable[Path] = ()) -> list[str]:
     return _at_most(files, "the list of files")
 
 
-def read_text(path: Path) -> str:
+def _read_text(path: Path, most: int) -> str:
     """A file that a user wrote, or standard input for `-`, with its line endings made plain."""
     with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-        data = file.read(MAX_ITEMS_FILE_BYTES + 1)
-    if len(data) > MAX_ITEMS_FILE_BYTES:
-        raise InvalidInputError(
-            f"{path} is over {MAX_ITEMS_FILE_BYTES // MIB} MiB; split it, or pass large text as files"
-        )
+        data = file.read(most + 1)
+    if len(data) > most:
+        raise InvalidInputError(f"{path} is over the limit of {most // MIB} MiB; pass large text as files")
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -80,6 +81,27 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def read_data(path: Path) -> Any:
+    """The value in a JSON or YAML file. Unlike in a role file, numbers are numbers: a schema needs them so."""
+    text = _read_text(path, MAX_PROMPT_BYTES)
+    try:
+        if path.suffix.lower() == ".json":
+            return json.loads(text)
+        depth = 0
+        for event in yaml.parse(text, Loader=yaml.SafeLoader):
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if isinstance(event, yaml.AliasEvent) or depth > MAX_NESTING:  # either can make a small file very costly
+                raise ValueError("YAML aliases and very deep nesting are not read; write the values out")
+        return yaml.safe_load(text)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise InvalidInputError(
+            f"{path}, line {line}: {error.problem}; put quotes around text that starts with a brace or holds a colon"
+        ) from None
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise InvalidInputError(f"cannot read {path}: {error}") from None
+
+
 def read_items(path: Path, form: Format | None = None) -> list[Any]:
     """The items of a file. Its extension tells its format; any other file has one item a line."""
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
@@ -87,7 +109,7 @@ def read_items(path: Path, form: Format | None = None) -> list[Any]:
     form = form or _SUFFIXES.get(path.suffix.lower(), Format.LINES)
     read = {Format.JSONL: _json_lines, Format.JSON: _json_list, Format.CSV: _table, Format.LINES: _lines}[form]
     try:
-        items = _at_most(read(read_text(path)), str(path))
+        items = _at_most(read(_read_text(path, MAX_ITEMS_FILE_BYTES)), str(path))
     except _BadLineError as error:
         raise InvalidInputError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
     if not items:

@@ -37,7 +37,7 @@ def test_lines_are_in_input_order_and_a_rerun_keeps_finished_stages(out):
     with OutputFile(out, items(*"abcd"), STAGES) as file:
         file.add_output(3, 0, "d0")
         file.add_output(1, 0, "b0")
-        file.errors[1] = {"code": "failed"}
+        file.add_error(1, 1, "failed", "no")
         file.add_output(0, 0, None)
         file.add_output(0, 1, text)
     lines = [json.loads(line) for line in out.read_text().splitlines()]

@@ -10,6 +10,30 @@ local function need_batch(id)
   return batch
 end
 
+-- `pace` is how hard the batch pushes. It is no part of its content, so that a rerun can change it and lose nothing.
+define_json('start_batch', NEW, function(a)
+  local pace = a.pace
+  a.pace, a.subagent = nil, BATCH
+  check.text('pace', pace, MAX_DESCRIPTION_BYTES)
+  tasks.check_fields(a)
+  check.id('parent', a.parent)
+  local batch = tasks.create(a, trees.place(a.parent, a.token))
+  tasks.set_payload(batch, 'pace', pace)
+  return tasks.accepted(batch)
+end)
+
+-- A step that cannot be submitted, such as one whose prompt is too long, ends like any other that failed.
+define_json('refuse_step', NEW, function(a)
+  local batch = tasks.need_claim(a.parent, a.token)
+  local step = records.get('task', a.task_id .. '-refused-' .. digits(batch.run))
+  if step.state then return end
+  step.state, step.subagent, step.prompt, step.description = 'pending', a.subagent, '', a.description
+  step.parent, step.request, step.depth, step.nested = batch.id, batch.request, batch.depth, '1'
+  step.item, step.stage, step.run, step.seq, step.created_at = a.step.item, a.step.stage, batch.run, next_number(), now
+  trees.add(step)
+  exits.finish(step, 'error', a.code, a.message)
+end)
+
 -- The steps that ended from position `cursor` of the feed on, each with its result if that is one chunk.
 define_json('steps', ACCEPTED, function(a)
   local batch, steps, bytes, cursor = need_batch(a.id), {}, 0, a.cursor
