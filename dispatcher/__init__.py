@@ -1,7 +1,9 @@
 """Run LLM sub-agent tasks on many workers, under limits and budgets that hold for the whole fleet."""
 
 from dispatcher.client import Dispatcher
+from dispatcher.client.batches import Batch
 from dispatcher.client.blocking import SyncDispatcher
+from dispatcher.client.teams import Team
 from dispatcher.errors import (
     BudgetExceededError,
     ClaimLostError,
@@ -22,6 +24,7 @@ from dispatcher.notices import Notice
 from dispatcher.types import Page, Task
 
 __all__ = [
+    "Batch",
     "BudgetExceededError",
     "ClaimLostError",
     "ConfigError",
@@ -39,6 +42,7 @@ __all__ = [
     "SyncDispatcher",
     "Task",
     "TaskFailedError",
+    "Team",
     "UnavailableError",
     "WaiterTimeoutError",
 ]

@@ -15,6 +15,8 @@ MAX_PRIORITY = 1000  # either sign: a queue score shares its 53 exact bits with 
 MAX_INPUTS = 1000  # of one task
 MAX_DEPENDENCIES = 256  # of one task
 MAX_UNREAD_MESSAGES = 100  # of one task
+MAX_TEAM_SIZE = 1000  # whatever maxMembers says: a roster is checked and shown in one call
+MAX_TEAM_TASKS_KEPT = 200  # a team lists its latest tasks, and keeps their results
 MAX_STAGES = 8
 MAX_ITEMS = 100_000
 

@@ -10,12 +10,13 @@ from typing import Any, Self
 
 from dispatcher.client.batches import BatchClient
 from dispatcher.client.fleet import FleetClient
+from dispatcher.client.teams import TeamClient
 from dispatcher.config import namespace_from_env, redis_url_from_env
 from dispatcher.errors import ConfigError
 from dispatcher.store import DEFAULT_NAMESPACE, Store
 
 
-class Dispatcher(BatchClient, FleetClient):
+class Dispatcher(BatchClient, TeamClient, FleetClient):
     """A producer's handle on one namespace. It uses two connections, however many tasks it submits or awaits.
 
     Once it has reached Redis, a call rides out an outage of up to `patience` seconds (None: any), and then raises

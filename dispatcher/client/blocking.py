@@ -12,6 +12,7 @@ from functools import partial, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, cast
 
 from dispatcher.client import Dispatcher
+from dispatcher.client.teams import Roster, Team
 from dispatcher.notices import Notice
 
 P = ParamSpec("P")
@@ -132,6 +133,14 @@ class SyncDispatcher(Blocking[Dispatcher]):
         while notice := thread.run(lambda: anext(notices, None)):
             yield replace(cast("Notice[None]", notice), ack=partial(thread.run, notice.ack))
 
+    def create_team(self, name: str, *, parent: str, members: Roster = ()) -> SyncTeam:
+        """Makes a team with all of `members`, or none. If the request has it already, adds those that it lacks."""
+        return SyncTeam(self, self._call(lambda client: client.create_team(name, parent=parent, members=members)))
+
+    def team(self, name: str, *, parent: str | None = None) -> SyncTeam:
+        """Reopens a team by its name. With `parent`, only one of that request."""
+        return SyncTeam(self, self._call(lambda client: client.team(name, parent=parent)))
+
     dispatch = blocking(Dispatcher.dispatch)
     run = blocking(Dispatcher.run)
     get = blocking(Dispatcher.get)
@@ -145,9 +154,32 @@ class SyncDispatcher(Blocking[Dispatcher]):
     set_budget = blocking(Dispatcher.set_budget)
     usage = blocking(Dispatcher.usage)
     stage = blocking(Dispatcher.stage)
+    orchestrate = blocking(Dispatcher.orchestrate)
+    start_batch = blocking(Dispatcher.start_batch)
+    batch = blocking(Dispatcher.batch)
+    teams = blocking(Dispatcher.teams)
     status = blocking(Dispatcher.status)
     tasks = blocking(Dispatcher.tasks)
     children = blocking(Dispatcher.children)
     config = blocking(Dispatcher.config)
     set_config = blocking(Dispatcher.set_config)
     publish = blocking(Dispatcher.publish)
+
+
+class SyncTeam(Blocking[Team]):
+    """`Team` with blocking methods."""
+
+    def __init__(self, client: SyncDispatcher, team: Team) -> None:
+        self._client = client
+        self.name, self.request = team.name, team.request
+
+    def _call(self, action: Callable[[Team], Awaitable[T]]) -> T:
+        return self._client._call(lambda client: action(Team(self.name, self.request, client.store)))
+
+    add_member = blocking(Team.add_member)
+    remove_member = blocking(Team.remove_member)
+    assign = blocking(Team.assign)
+    send = blocking(Team.send)
+    status = blocking(Team.status)
+    wait = blocking(Team.wait)
+    disband = blocking(Team.disband)

@@ -1,48 +1,90 @@
--- What a team's captain, or one of its members, can ask for. A running task that asks gives its `parent` and `token`.
+-- What a team's captain, or one of its members, can ask for. Whoever asks gives its `parent`, and a running task its
+-- `token` too; it then reaches only the teams of its own request.
 
-local TEAM_TASKS_SHOWN = 200
+local CAPTAIN = 'captain'
+
+-- The team, unless it is gone or is another request's; then the running task that asks, if one does.
+local function find_team(a)
+  check.id('team', a.team)
+  local caller = a.token and tasks.need_claim(a.parent, a.token)
+  local team, request = teams.get(a.team), caller and caller.request or a.parent
+  if not team or team.disbanding or (request and request ~= team.request) then return nil end
+  -- Once the captain's task is over, its id may come to name another.
+  local captain = trees.parent(team)
+  if team.nested and not (tasks.live(captain) and captain.request == team.request) then
+    team.parent, team.nested = team.request, nil
+  end
+  return team, caller
+end
 
 local function need_team(a)
-  check.id('team', a.team)
-  if a.token then tasks.need_claim(a.parent, a.token) end
-  local team = teams.get(a.team)
-  if team and not team.disbanding then return team end
-  refuse('NOT_FOUND', 'team ' .. quote(a.team) .. ' is unknown or disbanded')
+  local team, caller = find_team(a)
+  if not team then refuse('NOT_FOUND', 'team ' .. quote(a.team) .. ' is unknown or disbanded') end
+  return team, caller
 end
 
 local function need_member(team, member)
   check.id('member', member)
-  return teams.session(team.id, member)
-    or refuse('NOT_FOUND', 'team ' .. quote(team.id) .. ' has no member ' .. quote(member))
+  local session = teams.session(team.id, member)
+  if session then return session end
+  local names = call('HKEYS', key('members', team.id))
+  table.sort(names)
+  refuse('NOT_FOUND', 'team ' .. quote(team.id) .. ' has no member ' .. quote(member) .. '; it has: '
+    .. (names[1] and clip(table.concat(names, ', '), 500) or 'none'))
 end
 
--- A team's tasks are children of whoever captains it now. What members start for each other goes beside them.
+-- The member's task that `caller` is, or works below. Whatever a member dispatches speaks for that member.
+local function as_member(team, caller)
+  while caller and caller.team ~= team.id do caller = trees.parent(caller) end
+  return caller
+end
+
+local function refuse_member(team, caller)
+  if as_member(team, caller) then
+    refuse('INVALID', 'only the captain of team ' .. quote(team.id) .. ' can do that: send it a message')
+  end
+end
+
+local function need_captain(a)
+  local team, caller = need_team(a)
+  refuse_member(team, caller)
+  return team, caller
+end
+
+-- A task that gives a team work is its parent. Work from outside goes to the captain.
 local function place_for(team, a)
-  local caller = a.token and tasks.get(a.parent)
-  if caller and caller.team == team.id then return trees.beside(caller) end
-  return caller and trees.place(a.parent, a.token) or trees.beside(team)
+  return a.token and trees.place(a.parent, a.token) or trees.beside(team)
 end
 
 -- The members of a roster that the team lacks, or a refusal of the whole roster.
 local function newcomers(name, request, roster)
-  check.list('members', roster, 1000)
+  check.list('members', roster, math.huge)
   local new, seen = {}, {}
-  for _, entry in ipairs(roster) do
-    check.id('member', entry.name)
-    if entry.name == 'captain' then refuse('INVALID', 'no member can be called "captain"') end
-    local subagent, session = settings.route(entry.subagent).id, teams.session(name, entry.name)
-    if seen[entry.name] or (session and session.subagent ~= subagent) then
-      refuse('CONFLICT', 'team ' .. quote(name) .. ' already has a member ' .. quote(entry.name))
-    end
-    seen[entry.name] = true
-    if not session then new[#new + 1] = { name = entry.name, subagent = subagent } end
-  end
-  local size = call('HLEN', key('members', name)) + #new
-  if new[1] and size > config.maxMembers then
+  local function refuse_size(size)
     telemetry.count('refused', nil, 'members')
-    refuse('LIMIT', 'team ' .. quote(name) .. ' would have ' .. size .. ' members, and maxMembers is ' .. digits(config.maxMembers))
+    local limit = config.maxMembers <= MAX_TEAM_SIZE and 'maxMembers is ' .. config.maxMembers
+      or 'no team can have more than ' .. MAX_TEAM_SIZE
+    refuse('LIMIT', 'team ' .. quote(name) .. ' would have ' .. size .. ' members, and ' .. limit)
   end
-  if new[1] then budgets.check_room(request, #new) end
+  if #roster > MAX_TEAM_SIZE then refuse_size(#roster) end
+  for _, entry in ipairs(roster) do
+    if type(entry) ~= 'table' then refuse('INVALID', 'each of members must be an object with a name and a subagent') end
+    check.id('member', entry.name)
+    if entry.name:lower() == CAPTAIN then refuse('INVALID', 'no member can be called "captain"') end
+    if seen[entry.name] then refuse('INVALID', 'the roster names ' .. quote(entry.name) .. ' twice') end
+    seen[entry.name] = true
+    local subagent, session = settings.route(entry.subagent).id, teams.session(name, entry.name)
+    if not session then
+      new[#new + 1] = { name = entry.name, subagent = subagent }
+    elseif session.subagent ~= subagent then
+      refuse('CONFLICT', 'team ' .. quote(name) .. ' already has a member ' .. quote(entry.name) .. ', of subagent '
+        .. quote(session.subagent))
+    end
+  end
+  if not new[1] then return new end
+  local size = call('HLEN', key('members', name)) + #new
+  if size > math.min(config.maxMembers, MAX_TEAM_SIZE) then refuse_size(size) end
+  budgets.check_room(request, #new)
   return new
 end
 
@@ -56,95 +98,133 @@ local function enrol(team, members)
   end
   budgets.count_sessions(team.request, #members)
   retention.touch(team.request)
+  teams.touch(team.id)
 end
 
--- Creates the team, or adds to the one that the same request has by that name.
+-- Creates the team, or adds to the one that the same request has by that name. Replies with the request.
 define_json('team_create', NEW, function(a)
-  check.id('team', a.team)
   check.id('parent', a.parent)
-  local place, team = trees.place(a.parent, a.token), teams.get(a.team)
-  if team and (team.request ~= place.request or team.disbanding) then
-    refuse('CONFLICT', 'the team name ' .. quote(a.team) .. ' is taken')
+  local team, caller = find_team(a)
+  if not team and teams.get(a.team) then refuse('CONFLICT', 'the team name ' .. quote(a.team) .. ' is taken: choose another') end
+  if team then refuse_member(team, caller) end
+  local place = trees.place(a.parent, a.token)
+  local members = newcomers(a.team, place.request, a.members or {})
+  if not team then
+    team = records.get('team', a.team)
+    team.parent, team.request, team.depth, team.nested = place.parent, place.request, place.depth, place.nested
+    call('ZADD', key('teams'), next_number(), a.team)
+    call('SADD', key('request-teams', place.request), a.team)
   end
-  local members = newcomers(a.team, place.request, a.members)
-  team = records.get('team', a.team)
-  team.parent, team.request, team.depth, team.nested = place.parent, place.request, place.depth, place.nested
-  team.active_at = now
-  call('ZADD', key('teams'), 'NX', next_number(), a.team)
-  call('SADD', key('request-teams', place.request), a.team)
   enrol(team, members)
+  return team.request
 end)
 
 define_json('team_add', NEW, function(a)
-  local team = need_team(a)
+  local team = need_captain(a)
   enrol(team, newcomers(team.id, team.request, a.members))
 end)
 
--- Cancels the member's tasks too. Says whether there was such a member.
+-- Cancels the member's tasks too. The call has an `id`, so that a repeat spares a new member of the same name.
 define_json('team_remove', ACCEPTED, function(a)
-  local team = need_team(a)
-  check.id('member', a.member)
-  local session = teams.session(team.id, a.member)
-  if not session then return false end
-  teams.remove_member(team.id, a.member)
-  chores.defer('dismiss', team.id .. '\t' .. session.id)
-  return true
+  mail.remember(a, function()
+    local team = need_captain(a)
+    teams.remove_member(need_member(team, a.member))
+    teams.touch(team.id)
+    chores.defer('dismiss', team.id)
+  end)
+end)
+
+-- The `id` spares a new team of the same name.
+define_json('team_disband', ACCEPTED, function(a)
+  mail.remember(a, function()
+    local team, caller = find_team(a)
+    if not team then return end
+    refuse_member(team, caller)
+    teams.disband(team)
+  end)
 end)
 
 -- `task` has the fields of a submission, less the subagent and the parent. With no `member`, it goes on the board.
 define_json('team_assign', NEW, function(a)
-  local team, fields = need_team(a), a.task
+  local team, fields = need_captain(a), a.task
+  if type(fields) ~= 'table' then refuse('INVALID', 'task must be an object') end
   tasks.check_fields(fields)
+  for _, field in ipairs({ 'subagent', 'session', 'parent', 'sync' }) do
+    if fields[field] ~= nil then refuse('INVALID', 'a task for a team takes no ' .. field) end
+  end
   local session = a.member and need_member(team, a.member)
   fields.subagent, fields.session = session and session.subagent, session and session.id
+  fields.parent = team.id -- for the fingerprint: the same id on another team's board is another task
   return tasks.accepted(tasks.create(fields, place_for(team, a), team))
 end)
 
--- Replies with the task that got the message, or false when it went to the captain.
+-- Replies with the task that got the message, or false when it went to a producer's inbox. A task gets `signed` in
+-- place of `text` if there is one: the text with its writer's name.
 define_json('team_send', NEW, function(a)
+  check.id('member', a.member)
+  if a.signed then check.text('signed', a.signed, MAX_PROMPT_BYTES) end
   return mail.once(a, function()
-    local team = need_team(a)
-    team.active_at = now
-    if a.member ~= 'captain' then
-      return mail.to_session(need_member(team, a.member), a, function() return place_for(team, a) end)
+    local team, caller = need_team(a)
+    local writer, text = as_member(team, caller), a.signed or a.text
+    local captain, task = trees.parent(writer or team), nil
+    if a.member:lower() ~= CAPTAIN then
+      task = mail.to_session(need_member(team, a.member), text, a.id, function()
+        return writer and trees.beside(writer) or place_for(team, a)
+      end)
+    elseif tasks.live(captain) then
+      task = mail.put(captain, text)
+    else
+      notices.post(writer or team, {
+        kind = 'message', task_id = writer and writer.id, member = writer and writer.member, message = a.text,
+      })
     end
-    local sender = a.token and tasks.get(a.parent)
-    local about = sender and sender.team == team.id and sender or team
-    notices.post(about, { kind = 'message', task_id = sender and sender.id, member = about.member, message = a.text })
+    teams.touch(team.id)
+    return task
   end)
 end)
 
-define_json('team_disband', ACCEPTED, function(a)
-  check.id('team', a.team)
-  if a.token then tasks.need_claim(a.parent, a.token) end
-  local team = teams.get(a.team)
-  if team then teams.disband(team) end
+-- Costs the same for any team. `settles_ms` is there when nobody works: what is left of the idle debounce.
+define_json('team_glance', READ, function(a)
+  local team, caller = need_team(a)
+  local writer, busy = as_member(team, caller), call('EXISTS', key('team-live', team.id), key('seats', team.id)) > 0
+  return {
+    request = team.request, member = writer and writer.member,
+    settles_ms = not busy and math.max(team.active_at + config.idleDebounceMs - now, 0) or nil,
+  }
 end)
+
+local function describe_member(name, session)
+  local task = sessions.current(session)
+  local seated = session.active and tasks.get(session.active).seat
+  return {
+    name = name, subagent = session.subagent, session = session.id, joined = session.joined,
+    state = seated and 'working' or not task and 'idle' or task.state == 'parked' and 'parked' or 'waiting',
+    task = task and tasks.describe(task), unread = task and mail.unread(task) or 0,
+  }
+end
 
 -- With `tasks`, the reply also has the team's latest tasks.
 define_json('team_status', READ, function(a)
   local team = need_team(a)
   local view = {
-    name = team.id, parent = team.parent, request = team.request, live = team.live or 0, members = {}, tasks = {},
-    working = call('SCARD', key('seats', team.id)), quiet_ms = now - team.active_at,
-    max_members = config.maxMembers, max_working = config.maxConcurrentMembers, debounce_ms = config.idleDebounceMs,
+    name = team.id, request = team.request, captain = team.parent, members = {}, tasks = {},
+    working = call('SCARD', key('seats', team.id)), live = call('ZCARD', key('team-live', team.id)),
+    max_members = config.maxMembers, max_working = config.maxConcurrentMembers,
   }
   for name, id in pairs(hash(key('members', team.id))) do
-    local session = sessions.get(id)
-    local task = sessions.current(session)
-    table.insert(view.members, {
-      name = name, subagent = session.subagent, session = id, joined = session.joined, task = task and tasks.describe(task) or nil,
-    })
+    table.insert(view.members, describe_member(name, sessions.get(id)))
   end
-  for _, id in ipairs(a.tasks and call('ZRANGE', key('team-tasks', team.id), -TEAM_TASKS_SHOWN, -1) or {}) do
+  for _, id in ipairs(a.tasks and call('ZRANGE', key('team-tasks', team.id), 0, -1) or {}) do
     local task = tasks.get(id)
     if task then table.insert(view.tasks, tasks.describe(task)) end
   end
   return view
 end)
 
--- The latest teams, or those of one request.
+-- The names of the latest teams, or of some of one request's.
 define('teams', READ, function(request)
-  if request then return call('SRANDMEMBER', key('request-teams', request), 100) end
-  return call('ZREVRANGE', key('teams'), 0, 99)
+  if not request then return call('ZREVRANGE', key('teams'), 0, 99) end
+  local names = call('SRANDMEMBER', key('request-teams', request), 100)
+  table.sort(names)
+  return names
 end)

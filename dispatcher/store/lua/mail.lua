@@ -1,11 +1,16 @@
 -- Messages to tasks. One that is accepted is read by the task, becomes a new task, or is reported undelivered.
 --   mailbox:TASK   the messages; the task's `mail_read` says how many it has taken in for good
---   sent:ID        where a message went, kept for a while so that sending it again changes nothing
+--   sent:ID        what came of a producer's call, kept for a while so that making it again changes nothing
+--   sent-by:TASK   the same for a running task's calls, kept for as long as a retry could make them again
 
-local SENT_KEPT_MS = 600000
+local SENT_KEPT_MS, PRINT_CHARS = 600000, 16
 
-local function put(task, text)
-  if call('LLEN', key('mailbox', task.id)) - (task.mail_read or 0) >= MAX_UNREAD_MESSAGES then
+function mail.unread(task)
+  return task.has_mail and call('LLEN', key('mailbox', task.id)) - (task.mail_read or 0) or 0
+end
+
+function mail.put(task, text)
+  if mail.unread(task) >= MAX_UNREAD_MESSAGES then
     refuse('LIMIT', 'task ' .. quote(task.id) .. ' has ' .. MAX_UNREAD_MESSAGES .. ' unread messages already')
   end
   call('RPUSH', key('mailbox', task.id), text)
@@ -14,44 +19,73 @@ local function put(task, text)
   return task
 end
 
--- Starts a new task in a session, with the message as its prompt. `last` is the session's latest task, if any.
-local function wake(source, last, text, place, id)
-  return tasks.create({
-    task_id = id, subagent = source.subagent, session = source.id, prompt = text,
-    description = last and last.description, cwd = last and tasks.payload(last, 'cwd'),
-    waiter_ttl_ms = source.team and MAX_MS or nil, -- a member's message waits for as long as it takes
+-- A woken session works where it did before, unless that is outside the folder of its new parent.
+local function folder_for(last, place)
+  local parent = trees.parent(place)
+  local before, bound = last and tasks.payload(last, 'cwd'), parent and tasks.payload(parent, 'cwd')
+  if bound and (before or ''):sub(1, #bound + 1) ~= bound .. '/' then return bound end
+  return before
+end
+
+-- Starts a new task in a session, with the message as its prompt. `last` is a task of that session, if any is kept.
+-- It names the session where it can, since the session's own id may by now be that of an unrelated task.
+local function wake(source, last, text, id, place)
+  local task = tasks.create({
+    task_id = id, subagent = source.subagent, session = (last or source).id, prompt = text, cwd = folder_for(last, place),
+    description = source.member and 'message' or last.description, timeout_ms = last and last.timeout_ms,
+    waiter_ttl_ms = source.member and MAX_MS or nil, -- a member's message waits for as long as it takes
   }, place)
+  task.is_message = '1'
+  return task
 end
 
--- Runs `deliver` once for a message id, and replies with the task that got the message.
-function mail.once(a, deliver)
-  check.id('message id', a.id)
-  check.text('the message', a.text, MAX_MESSAGE_BYTES)
-  local sent_to = call('GET', key('sent', a.id))
-  if sent_to then return sent_to ~= '' and tasks.describe(tasks.need(sent_to)) end
-  local task = deliver()
-  call('SET', key('sent', a.id), task and task.id or '', 'PX', SENT_KEPT_MS)
-  return task ~= nil and tasks.accepted(task)
-end
-
-function mail.to_session(session, a, find_place)
+-- Gives the message to the task that has the session's turn, or will next, or else to a new one.
+function mail.to_session(session, text, id, find_place, known)
   local current = sessions.current(session)
-  if current then return put(current, a.text) end
-  return wake(session, session.last and tasks.get(session.last), a.text, find_place(), a.id)
+  if current then return mail.put(current, text) end
+  return wake(session, sessions.last(session) or known, text, id, find_place())
+end
+
+-- Runs `act` once for the call `a.id`. Returns the text that `act` did, the first time and on a repeat.
+function mail.remember(a, act)
+  check.id('message id', a.id)
+  local sender = a.token and tasks.need_claim(a.parent, a.token)
+  local print = redis.sha1hex(cjson.encode({ a.to or '', a.team or '', a.member or '', a.text or '' })):sub(1, PRINT_CHARS)
+  local known
+  if sender then known = call('HGET', key('sent-by', sender.id), a.id) else known = call('GET', key('sent', a.id)) end
+  if known then
+    if known:sub(1, PRINT_CHARS) == print then return known:sub(PRINT_CHARS + 1) end
+    refuse('CONFLICT', 'message ' .. quote(a.id) .. ' was already sent with other content')
+  end
+  local outcome = act() or ''
+  if sender then
+    sender.has_sent = '1'
+    call('HSET', key('sent-by', sender.id), a.id, print .. outcome)
+  else
+    call('SET', key('sent', a.id), print .. outcome, 'PX', SENT_KEPT_MS)
+  end
+  return outcome
+end
+
+-- Runs `deliver` once for a message id, and replies with the task that got the message, if one did.
+function mail.once(a, deliver)
+  check.text('the message', a.text, MAX_MESSAGE_BYTES)
+  if not a.text:find('%S') then refuse('INVALID', 'the message is empty') end
+  local sent_to = mail.remember(a, function() return (deliver() or {}).id end)
+  return sent_to ~= '' and tasks.accepted(tasks.need(sent_to))
 end
 
 -- Sends `text` to the task `to`. A running task that sends it gives its `parent` and `token`.
 define_json('send', NEW, function(a)
   return mail.once(a, function()
     local task = tasks.need(a.to)
-    if a.token then tasks.need_claim(a.parent, a.token) end
     if tasks.is_batch(task) or not (task.subagent or tasks.live(task)) then
       refuse('INVALID', 'task ' .. quote(task.id) .. ' has no conversation, so it takes no message')
     end
-    if tasks.live(task) then return put(task, a.text) end
+    if tasks.live(task) then return mail.put(task, a.text) end
     local function find_place() return a.token and trees.place(a.parent, a.token) or trees.beside(task) end
-    if task.session then return mail.to_session(sessions.get(task.session), a, find_place) end
-    return wake(task, task, a.text, find_place(), a.id)
+    if task.session then return mail.to_session(sessions.get(task.session), a.text, a.id, find_place, task) end
+    return wake({ subagent = task.subagent }, task, a.text, a.id, find_place())
   end)
 end)
 
@@ -65,18 +99,30 @@ define_json('mail', READ, function(a)
   }
 end)
 
--- A member is woken for what it left unread. Failing that, the parent is told.
+-- A message is for the member, not for one task of it. But a cancel must not be undone by a wake.
+local function pass_on(task, text)
+  local session = task.member and task.state ~= 'cancelled' and sessions.get(task.session)
+  if not (session and session.team) then return false end
+  local passed, failure = pcall(mail.to_session, session, text, nil, function() return trees.beside(task) end)
+  if not passed and not (type(failure) == 'table' and failure.refusal) then error(failure, 0) end
+  return passed
+end
+
+local function report_undelivered(task, text)
+  notices.post(task, {
+    kind = 'undelivered', task_id = task.id, description = task.description, member = task.member, message = text,
+  })
+end
+
+-- Sees to what an ended task has left unread, which includes the message that woke it if it never started.
 function mail.close(task)
-  if task.has_notices then call('UNLINK', key('task-inbox', task.id)) end
+  if task.is_message and not task.started_at then report_undelivered(task, tasks.payload(task, 'prompt') or task.prompt) end
   local unread = task.has_mail and call('LRANGE', key('mailbox', task.id), task.mail_read or 0, -1) or {}
-  if task.has_mail then call('UNLINK', key('mailbox', task.id)) end
-  task.has_mail, task.has_notices, task.mail_read, task.inbox_read = nil, nil, nil, nil
-  if not unread[1] then return end
-  local text, session = table.concat(unread, '\n\n'), task.session and sessions.get(task.session)
-  if session and session.team and task.state ~= 'cancelled' then
-    local woken, failure = pcall(wake, session, task, text, trees.beside(task))
-    if woken then return end
-    if type(failure) ~= 'table' or not failure.refusal then error(failure, 0) end
+  if task.has_mail or task.has_notices or task.has_sent then
+    call('UNLINK', key('mailbox', task.id), key('task-inbox', task.id), key('sent-by', task.id))
   end
-  notices.post(task, { kind = 'undelivered', task_id = task.id, description = task.description, message = text })
+  task.is_message, task.has_mail, task.has_notices, task.has_sent, task.mail_read, task.inbox_read = nil
+  for _, text in ipairs(unread) do
+    if not pass_on(task, text) then report_undelivered(task, text) end
+  end
 end

@@ -42,6 +42,9 @@ function sessions.source(id, subagent, place)
   if source.subagent ~= subagent or subagent == BATCH then
     refuse('INVALID', 'session ' .. quote(id) .. ' belongs to subagent ' .. quote(source.subagent or 'none yet'))
   end
+  if source.member and source.request ~= place.request then
+    refuse('INVALID', 'session ' .. quote(id) .. ' is that of a team member, which works only for ' .. quote(source.request))
+  end
   if trees.has_live_ancestor(place, function(ancestor) return sessions.id(ancestor) == source.id end) then
     refuse('INVALID', 'session ' .. quote(id) .. ' is that of a live ancestor, which could be waiting for this task')
   end
@@ -86,6 +89,12 @@ function sessions.current(session)
   return id and tasks.get(id)
 end
 
+-- The session's latest task, if that is still kept.
+function sessions.last(session)
+  local task = session.last and tasks.get(session.last)
+  return task and task.session == session.id and task or nil
+end
+
 function sessions.end_turn(task)
   local session = task.session and sessions.get(task.session)
   if not session or session.active ~= task.id then return end
@@ -96,7 +105,9 @@ end
 
 -- Drops one reference, and with the last of them all that the session stored.
 function sessions.unref(id, request, has_record)
-  local session = has_record and sessions.get(id)
+  local session = sessions.get(id)
+  -- A task that never had a conversation, such as a batch, may have reused the id of one that goes on.
+  if session and not has_record then return end
   if session and session.refs > 1 then
     session.refs = session.refs - 1
     return

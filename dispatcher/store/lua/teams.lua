@@ -1,7 +1,8 @@
 -- A team is a set of named sessions with one more gate: a seat, of which there are maxConcurrentMembers.
---   team:NAME         its captain's place in a tree, and its count of `live` tasks
+--   team:NAME         its captain's place in a tree, and when it was last active
 --   members:NAME      member -> session;  idle:NAME   the members with nothing to do, by when they joined
---   team-tasks:NAME   every task that it was given;  seats:NAME   those that hold a seat
+--   team-live:NAME    its live tasks;  seats:NAME   those that hold a seat
+--   team-tasks:NAME   its latest tasks, which retention keeps for as long as they are listed here
 --   board-line:NAME   tasks that wait for any idle member;  team-line:NAME   members' tasks that wait for a seat
 
 function teams.get(name)
@@ -14,22 +15,25 @@ function teams.full(name)
   return cap > 0 and call('SCARD', key('seats', name)) >= cap
 end
 
-local function changed(name)
+-- Starts the idle debounce anew.
+function teams.touch(name)
   local team = teams.get(name)
   if team then team.active_at = now end
   signal('team', name)
-  return team
 end
 
 function teams.record(task, name)
-  local team = changed(name)
-  task.team, team.live = name, plus(team.live, 1)
+  task.team = name
+  call('ZADD', key('team-live', name), task.seq, task.id)
   call('ZADD', key('team-tasks', name), task.seq, task.id)
+  call('ZREMRANGEBYRANK', key('team-tasks', name), 0, -MAX_TEAM_TASKS_KEPT - 1)
+  teams.touch(name)
 end
 
 function teams.on_end(task)
-  local team = task.team and changed(task.team)
-  if team then team.live = plus(team.live, -1) end
+  if not task.team then return end
+  call('ZREM', key('team-live', task.team), task.id)
+  teams.touch(task.team)
 end
 
 function teams.set_idle(session, idle)
@@ -56,13 +60,21 @@ function teams.free_seat(task)
   if not task.seat then return end
   task.seat = nil
   call('SREM', key('seats', task.team), task.id)
-  changed(task.team)
+  teams.touch(task.team)
   chores.defer('fill_team', task.team)
 end
 
 function teams.session(name, member)
   local id = call('HGET', key('members', name), member)
   return id and sessions.get(id) or nil
+end
+
+-- Cancels a live task whose team or member is gone. True if it did.
+local function cancel_if_dismissed(task)
+  local why = teams.get(task.team).disbanding and 'its team was disbanded'
+    or task.member and not sessions.get(task.session).team and 'its member was removed from the team'
+  if why then exits.finish(task, 'cancelled', 'cancelled', why) end
+  return why
 end
 
 -- The earliest task that could take a seat, and the idle member who gets it if it is from the board.
@@ -79,7 +91,8 @@ local function seat(task, member)
     local session = teams.session(task.team, member)
     local route = config.routes[session.subagent]
     if not (route and route.model) then
-      return exits.finish(task, 'error', 'config', 'the role no longer has the subagent ' .. quote(session.subagent))
+      local why = 'the role no longer has the subagent ' .. quote(session.subagent) .. ' of member ' .. quote(member)
+      return exits.finish(task, 'error', 'config', why)
     end
     task.subagent, task.model = session.subagent, route.model
     sessions.join(task, session)
@@ -95,7 +108,8 @@ function chores.kinds.fill_team(name)
     if chores.tired() then return chores.defer('fill_team', name) end
     local task, member = next_to_seat(name)
     if not task then return end
-    seat(task, member)
+    -- A long dismissal takes several calls, and nothing that it has yet to reach may start meanwhile.
+    if not cancel_if_dismissed(task) then seat(task, member) end
   end
 end
 
@@ -106,48 +120,51 @@ function chores.kinds.fill_teams(_, after)
   if page[1] then chores.defer('fill_teams', '0', tonumber(page[#page])) end
 end
 
-function teams.remove_member(name, member)
-  local session = teams.session(name, member)
-  call('HDEL', key('members', name), member)
-  call('ZREM', key('idle', name), member)
+function teams.remove_member(session)
+  call('HDEL', key('members', session.team), session.member)
+  call('ZREM', key('idle', session.team), session.member)
   session.team, session.member = nil, nil
   sessions.unref(session.id, session.request, true)
 end
 
--- Cancels the team's live tasks that `member` has, or all of them.
-local function cancel_tasks(name, session_id, after, message)
+-- Goes through the team's live tasks, and cancels those that are dismissed.
+function chores.kinds.dismiss(name, after)
   while not chores.tired() do
-    local entry = call('ZRANGEBYSCORE', key('team-tasks', name), (after or 0) + 1, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    if not entry[1] then return nil end
+    local entry = call('ZRANGEBYSCORE', key('team-live', name), (after or 0) + 1, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+    if not entry[1] then return end
     local task = tasks.get(entry[1])
-    if tasks.live(task) and (not session_id or task.session == session_id) then
-      exits.finish(task, 'cancelled', 'cancelled', message)
-    end
+    if task then cancel_if_dismissed(task) end
     after = tonumber(entry[2])
   end
-  return after or 0
+  chores.defer('dismiss', name, after)
 end
 
-function chores.kinds.dismiss(team_and_session, after)
-  local name, session_id = team_and_session:match('^(.*)\t(.*)$')
-  after = cancel_tasks(name, session_id, after, 'its member was removed from the team')
-  if after then chores.defer('dismiss', team_and_session, after) end
-end
-
-function chores.kinds.disband(name, after)
+-- The name stays taken until the last step. A stopped task keeps its seat until its worker lets go, even under a new
+-- team of the same name.
+function chores.kinds.disband(name)
   local team = teams.get(name)
   if not team or not team.disbanding then return end
-  after = cancel_tasks(name, nil, after, 'its team was disbanded')
-  if after then return chores.defer('disband', name, after) end
-  for _, member in ipairs(call('HKEYS', key('members', name))) do teams.remove_member(name, member) end
-  call('ZREM', key('teams'), name)
-  call('SREM', key('request-teams', team.request), name)
-  call('UNLINK', key('team-tasks', name))
-  records.drop('team', name)
-  signal('team', name)
+  while not chores.tired() do
+    local id = first(key('team-live', name))
+    local task = id and tasks.get(id)
+    if task then
+      cancel_if_dismissed(task)
+    elseif id then -- deleted by hand
+      call('ZREM', key('team-live', name), id)
+    elseif call('EXISTS', key('members', name)) == 1 then
+      teams.remove_member(teams.session(name, call('HRANDFIELD', key('members', name))))
+    else
+      call('ZREM', key('teams'), name)
+      call('SREM', key('request-teams', team.request), name)
+      call('UNLINK', key('team-tasks', name))
+      return records.drop('team', name)
+    end
+  end
+  chores.defer('disband', name)
 end
 
 function teams.disband(team)
   team.disbanding = '1'
+  signal('team', team.id)
   chores.defer('disband', team.id)
 end

@@ -1,0 +1,119 @@
+"""The client's verbs for teams: named members that keep their conversations, a board of tasks, and mailboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Unpack
+
+from dispatcher.client.inputs import with_inputs
+from dispatcher.client.tasks import TaskClient, TaskOptions, new_id, submission
+from dispatcher.config import subagent_id
+from dispatcher.errors import InvalidInputError, NotFoundError
+from dispatcher.notices import read_notice
+from dispatcher.store import Parent, Store
+from dispatcher.store.teams import TeamStatus
+from dispatcher.types import Claim, Task
+
+# Each member's name and its subagent.
+Roster = Mapping[str, str] | Iterable[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Team:
+    """A handle on a team. All of its state is in Redis, so any number of processes can hold one."""
+
+    name: str
+    request: str
+    store: Store = field(repr=False, compare=False)
+    claim: Claim | None = field(default=None, repr=False)  # of the running task that holds this handle, if one does
+    member: str | None = None  # for whom that task speaks, unless it is a captain
+
+    @property
+    def _parent(self) -> Parent:
+        return self.claim or self.request
+
+    async def add_member(self, name: str, subagent: str) -> None:
+        """Raises LimitError at `maxMembers`. Adding the same member again changes nothing."""
+        await self.store.add_members(self.name, self._parent, _pairs([(name, subagent)]))
+
+    async def remove_member(self, name: str, *, call_id: str | None = None) -> None:
+        """Cancels the member's tasks too."""
+        await self.store.remove_member(self.name, self._parent, name, call_id or new_id())
+        await self.store.tend()
+
+    async def assign(self, prompt: str, member: str | None = None, **options: Unpack[TaskOptions]) -> Task:
+        """Gives a task to a member, or to the first that is idle. The options are those of `dispatch`, less session."""
+        fields, sources = await submission(prompt, options)
+        return await with_inputs(
+            self.store, sources, partial(self.store.assign, self.name, self._parent, member, fields)
+        )
+
+    async def send(self, member: str, text: str, *, message_id: str | None = None) -> Task | None:
+        """Gives a message to a member, which wakes it if it is idle, or to "captain".
+
+        Returns the task that gets it, or None if it went to the request's inbox.
+        """
+        signed = None
+        if self.member and isinstance(text, str):
+            signed = read_notice({"kind": "message", "member": self.member, "message": text})["text"]
+        return await self.store.send_in_team(self.name, self._parent, member, text, signed, message_id or new_id())
+
+    async def status(self) -> TeamStatus:
+        return await self.store.team_status(self.name, self._parent, tasks=True)
+
+    async def wait(self, timeout: float | None = None) -> TeamStatus:
+        """The status once nobody has had work for `idleDebounceMs`. Raises TimeoutError after `timeout` seconds."""
+        if self.member:
+            raise InvalidInputError(f"member {self.member!r} cannot wait for its own team, which would wait for it")
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # The extra second lets even a timeout of zero have one look.
+        async with asyncio.timeout(None if timeout is None else timeout + 1):
+            with self.store.signals.watch("team", self.name) as watch:
+                while (settles_ms := (await self.store.glance_at_team(self.name, self._parent)).settles_ms) != 0:
+                    if (left := deadline - time.monotonic()) <= 0:
+                        raise TimeoutError(f"team {self.name!r} has not come to rest after {timeout} s")
+                    seconds = min(left, math.inf if settles_ms is None else settles_ms / 1000)
+                    await watch.changed(None if seconds == math.inf else seconds)
+        return await self.status()
+
+    async def disband(self, *, call_id: str | None = None) -> None:
+        """Cancels the team's tasks and frees its name. Results stay for as long as any other task's."""
+        await self.store.disband(self.name, self._parent, call_id or new_id())
+        await self.store.tend()
+
+
+class TeamClient(TaskClient):
+    async def create_team(self, name: str, *, parent: Parent, members: Roster = ()) -> Team:
+        """Makes a team with all of `members`, or none. If the request has it already, adds those that it lacks."""
+        request = await self.store.create_team(name, parent, _pairs(members))
+        return Team(name, request, self.store, parent if isinstance(parent, Claim) else None)
+
+    async def team(self, name: str, *, parent: Parent | None = None) -> Team:
+        """Reopens a team by its name. With `parent`, only one of that request."""
+        glance = await self.store.glance_at_team(name, parent)
+        return Team(name, glance.request, self.store, parent if isinstance(parent, Claim) else None, glance.member)
+
+    async def teams(self, *, parent: str | None = None) -> list[TeamStatus]:
+        """Up to 100 teams, without their `tasks`: the newest of the fleet, or one request's."""
+        found = []
+        for name in await self.store.team_names(parent):
+            with suppress(NotFoundError):  # disbanded meanwhile
+                found.append(await self.store.team_status(name, parent, tasks=False))
+        return found
+
+
+def _pairs(members: Roster) -> list[tuple[str, str]]:
+    pairs = []
+    for entry in members.items() if isinstance(members, Mapping) else members:
+        match entry:
+            case (str(name), str(subagent)):
+                pairs.append((name, subagent_id(subagent)))
+            case _:
+                raise InvalidInputError('members must give each name its subagent, as in {"ada": "reviewer"}')
+    return pairs

@@ -1,0 +1,101 @@
+"""Teams. Whoever asks gives its `parent`, and reaches only the teams of that request; with None, any team."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from dispatcher.store import decode
+from dispatcher.store.base import Functions, Parent, as_parent
+from dispatcher.types import Task
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    name: str
+    subagent: str
+    session: str
+    state: Literal["idle", "waiting", "working", "parked"]  # only one that is working counts towards the cap
+    task: Task | None  # the one that it works on, or will next
+    unread: int  # messages in that task's mailbox
+
+
+@dataclass(frozen=True, slots=True)
+class TeamStatus:
+    name: str
+    request: str
+    captain: str  # the running task that made the team, or else the request
+    members: list[Member]  # in the order that they joined
+    working: int
+    live_tasks: int
+    max_members: int
+    max_concurrent_members: int | None
+    tasks: list[Task]  # the latest, oldest first
+
+
+@dataclass(frozen=True, slots=True)
+class Glance:
+    request: str
+    member: str | None = None  # for whom the asking task speaks
+    settles_ms: int | None = None  # what is left of the idle debounce; None while there is work
+
+
+class Teaming(Functions):
+    async def create_team(self, team: str, parent: Parent, members: Iterable[tuple[str, str]]) -> str:
+        """`members` are pairs of name and subagent. Returns the team's request."""
+        return str(await self._call_team("create", team, parent, members=_roster(members)))
+
+    async def add_members(self, team: str, parent: Parent, members: Iterable[tuple[str, str]]) -> None:
+        await self._call_team("add", team, parent, members=_roster(members))
+
+    async def remove_member(self, team: str, parent: Parent, member: str, call_id: str) -> None:
+        await self._call_team("remove", team, parent, member=member, id=call_id)
+
+    async def disband(self, team: str, parent: Parent, call_id: str) -> None:
+        await self._call_team("disband", team, parent, id=call_id)
+
+    async def assign(self, team: str, parent: Parent, member: str | None, fields: Mapping[str, Any]) -> Task:
+        """`fields` are as for `submit`."""
+        task = {name: value for name, value in fields.items() if value is not None}
+        return decode.task(await self._call_team("assign", team, parent, member=member, task=task))
+
+    async def send_in_team(
+        self, team: str, parent: Parent, member: str, text: str, signed: str | None, message_id: str
+    ) -> Task | None:
+        """A task is given `signed`, if there is one, in place of `text`."""
+        reply = await self._call_team("send", team, parent, member=member, text=text, signed=signed, id=message_id)
+        return decode.task(reply) if reply else None
+
+    async def glance_at_team(self, team: str, parent: Parent | None) -> Glance:
+        return Glance(**await self._call_team("glance", team, parent))
+
+    async def team_status(self, team: str, parent: Parent | None, *, tasks: bool) -> TeamStatus:
+        reply = await self._call_team("status", team, parent, tasks=tasks)
+        members = sorted(reply["members"], key=lambda member: member["joined"])
+        return TeamStatus(
+            name=reply["name"],
+            request=reply["request"],
+            captain=reply["captain"],
+            members=[*map(_member, members)],
+            working=reply["working"],
+            live_tasks=reply["live"],
+            max_members=int(reply["max_members"]),
+            max_concurrent_members=int(reply["max_working"]) or None,
+            tasks=[*map(decode.task, reply["tasks"])],
+        )
+
+    async def team_names(self, request: str | None) -> list[str]:
+        return list(await self._call("teams", *([] if request is None else [request])))
+
+    async def _call_team(self, verb: str, team: str, parent: Parent | None, **fields: Any) -> Any:
+        return await self._call_with(f"team_{verb}", {"team": team, **as_parent(parent), **fields})
+
+
+def _roster(members: Iterable[tuple[str, str]]) -> list[dict[str, str]]:
+    return [{"name": name, "subagent": subagent} for name, subagent in members]
+
+
+def _member(fields: Mapping[str, Any]) -> Member:
+    task = decode.task(fields["task"]) if fields.get("task") else None
+    return Member(fields["name"], fields["subagent"], fields["session"], fields["state"], task, fields["unread"])
