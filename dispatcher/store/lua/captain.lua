@@ -74,6 +74,8 @@ local function newcomers(name, request, roster)
     if seen[entry.name] then refuse('INVALID', 'the roster names ' .. quote(entry.name) .. ' twice') end
     seen[entry.name] = true
     local subagent, session = settings.route(entry.subagent).id, teams.session(name, entry.name)
+    -- The planner and the unnamed subagent have tools and a model that only their own verbs may hand out.
+    if subagent:sub(1, 1) == '@' then refuse('INVALID', "a member must be one of the role's subagents") end
     if not session then
       new[#new + 1] = { name = entry.name, subagent = subagent }
     elseif session.subagent ~= subagent then

@@ -1,0 +1,199 @@
+"""The tools of a team's captain and of its members, and what their prompts say about teams."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import Field
+
+from dispatcher.client.teams import Team
+from dispatcher.config import FleetConfig
+from dispatcher.errors import InvalidInputError
+from dispatcher.limits import MAX_DEPENDENCIES
+from dispatcher.store.teams import TeamStatus
+from dispatcher.tools import reports, staging
+from dispatcher.tools.caller import Caller
+from dispatcher.tools.tool import Arguments, Reply, Tool, as_json, tool
+from dispatcher.types import Task
+
+# A board with no member to take its tasks must not hold its captain for ever.
+WAIT_SECONDS = 600
+_TASKS_SHOWN = 30
+_TITLE_CHARS = 60
+
+
+class NewMember(Arguments):
+    name: str
+    subagent: str
+
+
+class TeamArguments(Arguments):
+    team: str
+
+
+class CreateArguments(TeamArguments):
+    members: list[NewMember] | None = None
+
+
+class AddArguments(NewMember, TeamArguments):
+    pass
+
+
+class RemoveArguments(TeamArguments):
+    name: str
+
+
+class AssignArguments(TeamArguments):
+    prompt: str
+    member: str | None = None
+    """By default, the first that is idle."""
+    after: list[str] | None = Field(None, max_length=MAX_DEPENDENCIES)
+    """Ids of tasks that must complete first."""
+    description: str | None = None
+    """A few words."""
+    inputs: list[Any] | None = None
+    """File paths, staged pointers or JSON objects."""
+
+
+class OwnTeamArguments(Arguments):
+    team: str | None = None
+    """A member leaves this out."""
+
+
+class SendArguments(OwnTeamArguments):
+    to: str
+    """A member's name, or "captain"."""
+    message: str
+
+
+class WaitArguments(TeamArguments):
+    timeout_ms: int = Field(WAIT_SECONDS * 1000, ge=0, le=86_400_000)
+
+
+@tool("team_create")
+async def team_create(caller: Caller, args: CreateArguments) -> str:
+    """Form a team, with you as its captain. Each member is a subagent that remembers its earlier tasks and can message
+    the others. For work that needs neither, use dispatch."""
+    members = [(member.name, member.subagent) for member in args.members or ()]
+    return await _status(await caller.client.create_team(args.team, parent=caller.parent, members=members))
+
+
+@tool("team_add_member")
+async def team_add_member(caller: Caller, args: AddArguments) -> str:
+    """Add a member to your team."""
+    await (await _open(caller, args.team)).add_member(args.name, args.subagent)
+    return f"{as_json(args.name)} is a member."
+
+
+@tool("team_remove_member")
+async def team_remove_member(caller: Caller, args: RemoveArguments) -> str:
+    """Remove a member from your team, and cancel its tasks."""
+    await (await _open(caller, args.team)).remove_member(args.name, call_id=caller.new_id())
+    return f"{as_json(args.name)} is removed."
+
+
+@tool("team_assign")
+async def team_assign(caller: Caller, args: AssignArguments) -> Reply:
+    """Put a task on your team's board, and return its id at once. It starts by itself when its turn comes."""
+    team = await _open(caller, args.team)
+    task = await team.assign(
+        args.prompt,
+        args.member,
+        task_id=caller.new_id(),
+        after=[(await caller.reach(task_id)).id for task_id in args.after or ()],
+        description=args.description,
+        inputs=await staging.sources(caller, args.inputs) or None,
+        cwd=caller.child_cwd(None),
+    )
+    return await reports.outcome(caller, task) if task.ended else reports.still_live(caller, task)
+
+
+@tool("team_send")
+async def team_send(caller: Caller, args: SendArguments) -> str:
+    """Send a message within a team. A working member reads it at its next step, and an idle one is woken for it."""
+    message_id = caller.new_id()
+    task = await (await _open(caller, args.team)).send(args.to, args.message, message_id=message_id)
+    if task and task.id == message_id:
+        return f"Sent. It wakes {as_json(args.to)}, as task {task.id}."
+    return "Sent."
+
+
+@tool("team_status")
+async def team_status(caller: Caller, args: OwnTeamArguments) -> str:
+    """See a team's members and its latest tasks; or with no team named, which teams you have. Do not poll with this."""
+    if args.team is None and not (caller.task and caller.task.team):
+        return as_json({"teams": await caller.client.store.team_names(caller.request)})
+    return await _status(await _open(caller, args.team))
+
+
+@tool("team_wait")
+async def team_wait(caller: Caller, args: WaitArguments) -> str:
+    """Wait until your team has nothing left to do, and return its status. If live_tasks is not 0, call it again."""
+    team = await _open(caller, args.team)
+    await caller.wait(team.wait, args.timeout_ms / 1000)
+    return await _status(team)
+
+
+@tool("team_disband")
+async def team_disband(caller: Caller, args: TeamArguments) -> str:
+    """End your team, and cancel whatever it has not finished."""
+    await (await _open(caller, args.team)).disband(call_id=caller.new_id())
+    return "The team is disbanded."
+
+
+MEMBER_TOOLS: list[Tool[Caller]] = [team_send, team_status]
+CAPTAIN_TOOLS: list[Tool[Caller]] = [
+    *(team_create, team_add_member, team_remove_member, team_assign),
+    *MEMBER_TOOLS,
+    *(team_wait, team_disband),
+]
+
+
+def limits_line(config: FleetConfig) -> str:
+    """The one line that a captain's prompt gains, or "" if nobody has set a team limit."""
+    settings, limits = config.settings, []
+    if config.sources["maxMembers"] != "default":
+        limits.append(f"at most {settings.max_members} members (maxMembers)")
+    if settings.max_concurrent_members:
+        limits.append(f"at most {settings.max_concurrent_members} working at once (maxConcurrentMembers)")
+    return f"Each team is limited to {' and '.join(limits)}." if limits else ""
+
+
+def member_line(task: Task) -> str:
+    """What a member's prompt gains, or "" for any other task."""
+    if task.member is None:
+        return ""
+    return (
+        f"You are {as_json(task.member)}, a member of the team {as_json(task.team)}. Your tasks come from its captain, "
+        "who gets your final answers. A message from another member says who wrote it. Never wait for a reply: end "
+        "your turn, and the reply will wake you."
+    )
+
+
+async def _open(caller: Caller, name: str | None) -> Team:
+    name = name or (caller.task and caller.task.team)
+    if not name:
+        raise InvalidInputError("Name the team. team_status lists yours.")
+    return await caller.client.team(name, parent=caller.parent)
+
+
+async def _status(team: Team) -> str:
+    return as_json(_brief(await team.status()))
+
+
+def _brief(status: TeamStatus) -> dict[str, Any]:
+    members = [{"name": each.name, "subagent": each.subagent, "state": each.state} for each in status.members]
+    tasks = [*map(_brief_task, status.tasks[-_TASKS_SHOWN:])]
+    return {"team": status.name, "live_tasks": status.live_tasks, "members": members, "latest_tasks": tasks}
+
+
+def _brief_task(task: Task) -> dict[str, Any]:
+    fields = {
+        "task_id": task.id,
+        "what": (task.description or task.prompt)[:_TITLE_CHARS],
+        "member": task.member,
+        "state": task.state,
+        "waiting_on": task.waiting_on,
+        "error": task.error and task.error.code,
+    }
+    return {name: value for name, value in fields.items() if value}
