@@ -71,7 +71,7 @@ def build_app(wanted: str | None = None) -> typer.Typer:
     """The app with only the command `wanted`, which keeps start-up short; with all of them if there is no such one."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
-    known = any(wanted in commands for commands in COMMANDS.values())
+    known = wanted == "--version" or any(wanted in commands for commands in COMMANDS.values())
     for heading, commands in COMMANDS.items():
         for name, place in commands.items():
             if known and name != wanted:

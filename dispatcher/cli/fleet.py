@@ -23,6 +23,7 @@ async def up(
     workers: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="How many worker processes.")] = 1,
 ) -> None:
     """Run a local stack that keeps its queue, until Ctrl-C. Other commands in this folder use it."""
+    configure_logging(log_level("info"))
     if options.redis_url:
         raise ConfigError(
             f"`up` runs a Redis of its own, so it takes no --redis-url or {REDIS_URL_VARIABLE}; "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -200,7 +201,7 @@ def _warn_if_stranded(*tasks: Task) -> None:
 
 
 def _text(what: str, given: str, max_bytes: int) -> str:
-    return _decode(what, sys.stdin.buffer.read(max_bytes + 1), max_bytes) if given == "-" else given
+    return _decode(what, sys.stdin.buffer.read(max_bytes + 1) if given == "-" else os.fsencode(given), max_bytes)
 
 
 def _schema(path: Path | None) -> Any:

@@ -1,8 +1,8 @@
 """The parent of a local stack's processes: keeper.py FOLDER GRACE_SECONDS [FILE_TO_REMOVE]
 
 It leads a process group of its own, so it is still there to clean up when its owner is killed. It starts each program
-that arrives on stdin as a line of JSON, the server first, and starts again one that dies after it was ready. On
-SIGTERM, or once its owner is gone, it stops them all and removes FOLDER. A second SIGTERM cuts the grace short.
+that arrives on stdin as a line of JSON, the server first, and starts again one that dies after it was ready. On an
+empty line, or once its owner is gone, it stops them all and removes FOLDER. SIGTERM does the same with no grace.
 
 It is run by its path and imports only the standard library, so that it starts at once.
 """
@@ -17,6 +17,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from pathlib import Path
 
 TICK_SECONDS = 0.25
 RESTART_SECONDS = 2.0  # between two starts of one program
+EXIT_SECONDS = 3.0  # after the grace
 SERVER_STOP_SECONDS = 30.0
 
 
@@ -56,6 +58,8 @@ def supervise(folder: Path, programs: list[Program], stopping: Callable[[], bool
                 return
             *lines, unread = (unread + received).split(b"\n")
             for line in lines:
+                if not line:
+                    return
                 program = Program(**json.loads(line))
                 program.start()
                 programs.append(program)
@@ -70,28 +74,32 @@ def supervise(folder: Path, programs: list[Program], stopping: Callable[[], bool
 
 
 def stop(programs: list[Program], seconds: float, hurry: Callable[[], bool] = lambda: False) -> None:
-    deadline = time.monotonic() + seconds
-    for program in programs:
-        program.process.terminate()
-    for program in programs:
-        while program.process.poll() is None and time.monotonic() < deadline and not hurry():
+    """A worker takes a first SIGTERM as "finish your tasks", and a second as "hand them back"."""
+    for patience, cut_short in ((seconds, hurry), (EXIT_SECONDS, lambda: False)):
+        for program in programs:
+            program.process.terminate()
+        deadline = time.monotonic() + patience
+        while any(program.process.poll() is None for program in programs) and time.monotonic() < deadline:
             time.sleep(0.01)
+            if cut_short():
+                break
+    for program in programs:
         program.process.kill()
         program.process.wait()
 
 
 def main() -> None:
     folder, grace, extra_files = Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]
-    signals: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    terminated = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: terminated.set())
     programs: list[Program] = []
     try:
-        supervise(folder, programs, lambda: bool(signals))
+        supervise(folder, programs, terminated.is_set)
     finally:
         try:
             for name in extra_files:
                 Path(name).unlink(missing_ok=True)
-            stop(programs[1:], grace, lambda: len(signals) > 1)
+            stop(programs[1:], grace, terminated.is_set)
             stop(programs[:1], SERVER_STOP_SECONDS)  # last: workers hand their tasks back to it
             shutil.rmtree(folder, ignore_errors=True)
         finally:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,7 +27,7 @@ from dispatcher.store import DEFAULT_NAMESPACE
 SERVER = "Redis server"
 SWEEPER = "sweeper"
 LASTING_GRACE_SECONDS = 25.0
-_EXIT_SECONDS = 4.0  # beyond the grace, for a worker to hand its tasks back
+_ROLE_VARIABLE = "ROLEBOX_LOCAL_ROLE"
 _POLL_SECONDS = 0.01
 
 
@@ -66,6 +67,11 @@ async def local_stack(
     home = Path(workspace or role.folder).resolve()
     if not home.is_dir():
         raise ConfigError(f"the workspace {home} is not a folder")
+    role_file = str(role.path.resolve())
+    if os.environ.get(_ROLE_VARIABLE) == role_file:  # else each worker would start another, without end
+        raise ConfigError(
+            'a worker cannot start a stack of its own role: put the code that does under `if __name__ == "__main__":`'
+        )
     if workers < 1:
         raise InvalidInputError("a local stack needs at least one worker")
     grace, level = (LASTING_GRACE_SECONDS, log_level("info")) if lasting else (0.0, log_level("error"))
@@ -74,7 +80,7 @@ async def local_stack(
     async with AsyncExitStack() as exits:
         locks = [await exits.enter_async_context(sole_use(home))] if lasting else []
         folder = socket_folder(home if lasting else None)
-        processes = _Processes(folder, grace + _EXIT_SECONDS, locks, [record_file(home)] if lasting else [])
+        processes = _Processes(folder, grace, locks, [record_file(home)] if lasting else [])
         exits.push_async_callback(processes.stop)
         socket = folder / SOCKET_NAME
         url = url_of(socket)
@@ -87,11 +93,12 @@ async def local_stack(
             routes = [await client.store.route(name) for name in needs]
             models = [route["model"] for route in routes if route["kind"] == "agent"]
             dead = {worker.id for worker in (await client.status()).workers}  # their leases have yet to run out
-            role_file, path = str(role.path.absolute()), [os.path.abspath(entry) for entry in sys.path]
+            given, path = str(role.path.absolute()), [os.path.abspath(entry) for entry in sys.path]
+            env = {REDIS_URL_VARIABLE: url, NAMESPACE_VARIABLE: namespace, _ROLE_VARIABLE: role_file}
             for name in (*(f"worker {number + 1}" for number in range(workers)), SWEEPER):
-                orders = Orders(name, str(folder), namespace, role_file, model, str(home), grace, models, level, path)
+                orders = Orders(name, str(folder), namespace, given, model, str(home), grace, models, level, path)
                 argv = [sys.executable, "-P", "-m", "dispatcher.local.member", json.dumps(asdict(orders))]
-                processes.start(name, argv, {REDIS_URL_VARIABLE: url, NAMESPACE_VARIABLE: namespace})
+                processes.start(name, argv, env)
 
             async def all_there() -> bool:
                 status = await client.status()
@@ -99,7 +106,7 @@ async def local_stack(
 
             await processes.ready(all_there)
         if lasting:
-            announce(home, Lasting(str(socket), str(role.path.resolve())))
+            announce(home, Lasting(str(socket), role_file))
         yield url
 
 
@@ -139,8 +146,8 @@ class _Processes:
 
     async def stop(self) -> None:
         assert self._keeper.stdin
-        self._keeper.terminate()
-        self._keeper.stdin.close()
+        with self._keeper.stdin, suppress(BrokenPipeError):
+            self._keeper.stdin.write(b"\n")
         try:
             while self._keeper.poll() is None:
                 await asyncio.sleep(_POLL_SECONDS)
@@ -149,3 +156,4 @@ class _Processes:
             self._keeper.wait()
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._keeper.pid, signal.SIGKILL)  # in case the keeper itself was killed
+            shutil.rmtree(self._folder, ignore_errors=True)

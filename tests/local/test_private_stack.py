@@ -1,0 +1,137 @@
+import asyncio
+import json
+import os
+import signal
+import stat
+import sys
+import textwrap
+from subprocess import PIPE
+
+import pytest
+
+from dispatcher import ConfigError, Dispatcher
+from tests.support.fleet import STOCK
+
+OWN = [{"name": "own", "handler": "handlers.py:own"}]
+
+
+async def script(solo, text, env=None):
+    (solo.folder / "script.py").write_text(textwrap.dedent(text))
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "script.py", cwd=solo.folder, env=solo.env | (env or {}), stdout=PIPE, stderr=PIPE
+    )
+    out, err = await process.communicate()
+    return out.decode(), err.decode()
+
+
+async def test_a_new_user_gets_a_result_with_no_key_no_url_and_no_server(solo, no_server):
+    assert (await solo.cli("init", "--role", "my project/role.yaml")).returncode == 0
+    done = await solo.cli("run", "outline", "One thing. Another!", "--role", "my project", env=no_server)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "- One thing.\n- Another!\n", "")
+
+
+async def test_two_commands_at_once_in_a_deep_folder_each_get_a_private_stack(solo):
+    deep = solo.folder.joinpath(*["a deep 文件夹 %41?"] * 12)
+    deep.mkdir(parents=True)
+    (solo.folder / "role.yaml").rename(deep / "role.yaml")
+    solo.folder = deep
+    runs = asyncio.gather(solo.cli("run", "hold", "a"), solo.cli("run", "hold", "b", env={"TMPDIR": str(deep)}))
+    assert {await solo.told("started"), await solo.told("started")} == {"a", "b"}
+    (socket,) = solo.temporary.glob("*/redis.sock")
+    assert (stat.S_IMODE(socket.parent.stat().st_mode), stat.S_IMODE(socket.stat().st_mode)) == (0o700, 0o600)
+    async with Dispatcher(f"unix://{socket}") as client:
+        assert [task.prompt for task in await client.tasks()] == ["a"]
+        assert int((await client.store.server_info())["tcp_port"]) == 0
+    solo.open("a", "b")
+    assert [done.stdout for done in await runs] == ["a\n", "b\n"]
+    assert os.listdir(deep) == ["role.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, 129), (signal.SIGKILL, -signal.SIGKILL)]
+)
+async def test_a_signal_leaves_no_process_behind_not_even_a_handlers_own(solo, number, status):
+    handlers = """
+        import subprocess, time
+        from tests.support.gates import tell
+        def own(ctx):
+            subprocess.Popen(["sleep", "600"])
+            tell("started")
+            while True:
+                ctx.progress()
+                time.sleep(0.01)
+    """
+    solo.role(OWN, handlers=handlers)
+    command = await solo.spawn("run", "own", "x")
+    await solo.told("started")
+    command.signal(number)
+    assert await asyncio.wait_for(command.exited(), 30) == status
+    assert command.logs == []
+
+
+async def test_ctrl_c_ends_a_stack_whose_worker_hangs_as_it_starts(solo):
+    solo.role(OWN, handlers="from tests.support.gates import *\ntell('importing')\nwait_at('never')")
+    command = await solo.spawn("run", "own", "x")
+    await solo.told("importing")
+    command.signal(signal.SIGINT)
+    assert await asyncio.wait_for(command.exited(), 30) == 130
+
+
+async def test_a_worker_that_crashes_is_replaced_and_what_handlers_print_stays_off_stdout(solo):
+    handlers = """
+        import os
+        def own(ctx):
+            print("chatter", flush=True)
+            if ctx.attempt == 1:
+                os._exit(9)
+            return f"attempt {ctx.attempt}"
+    """
+    solo.role(OWN, handlers=handlers, leaseMs=2000)
+    done = await solo.cli("run", "own", "x")
+    assert (done.returncode, done.stdout) == (0, "attempt 2\n")
+    assert done.stderr.count("chatter") == 2
+    assert "died, and is starting again" in done.stderr
+
+
+async def test_a_worker_that_cannot_start_is_one_error_however_many_there_are(tmp_path, capfd):
+    (tmp_path / "role.yaml").write_text(json.dumps({"name": "r", "subagents": OWN}))
+    (tmp_path / "handlers.py").write_text("import no_such_module")
+    with pytest.raises(ConfigError, match=r"cannot load the handler handlers\.py:own: .*no_such_module"):
+        async with Dispatcher.local(tmp_path, workers=2):
+            pass
+    assert capfd.readouterr() == ("", "")
+
+
+async def test_a_server_that_is_too_old_is_passed_over_and_one_that_fails_is_reported(solo):
+    program = solo.folder / "redis-server"
+    for version, status, line in ((6, 0, ""), (7, 2, "error: the local Redis server exited with status 3")):
+        program.write_text(f"#!/bin/sh\n[ $1 = --version ] && echo Redis server v={version}.2.0\nexit 3")
+        program.chmod(0o755)
+        done = await solo.cli("run", "echo", "x", env={"PATH": str(solo.folder)})
+        assert done.returncode == status
+        assert done.stderr.startswith(line)
+
+
+@pytest.mark.parametrize("real_server", [True, False])
+async def test_a_script_that_has_imported_its_own_workers_module_gets_a_stack(solo, no_server, real_server):
+    (solo.folder / "workers.py").write_text("MINE = 'mine'\ndef shout(ctx): return ctx.prompt.upper()")
+    solo.role([{"name": "shout", "handler": "workers.py:shout"}])
+    text = """
+        import sys, workers
+        from dispatcher import SyncDispatcher
+        with SyncDispatcher.local("role.yaml") as d:
+            print(d.run("shout", "hi", parent="p"), sys.modules["workers"].MINE)
+    """
+    env = {"PYTHONPATH": str(solo.folder), **({} if real_server else no_server)}
+    assert await script(solo, text, env) == ("HI mine\n", "")
+
+
+async def test_a_script_that_is_its_own_handler_file_cannot_start_stacks_without_end(solo):
+    solo.role([*STOCK, {"name": "own", "handler": "script.py:own"}])
+    text = """
+        from dispatcher import SyncDispatcher
+        def own(ctx): return "x"
+        with SyncDispatcher.local("role.yaml"): pass
+    """
+    _, err = await script(solo, text)
+    assert 'if __name__ == "__main__"' in err.splitlines()[-1]
