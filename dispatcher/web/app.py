@@ -1,0 +1,100 @@
+"""Puts the routes, the page and the guard together, and serves them."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, cast
+
+import structlog
+import uvicorn
+from fastapi import FastAPI
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from starlette.types import ASGIApp
+
+from dispatcher.errors import ConfigError
+from dispatcher.web import TOKEN_VARIABLE, fleet_routes, task_routes
+from dispatcher.web.access import Guard, is_loopback
+from dispatcher.web.refusals import HANDLERS, Refusal
+from dispatcher.web.site import Site, keep_path_encoded
+
+_STATIC = Path(__file__).with_name("static")
+_GRACE_SECONDS = 5
+
+
+def make_app(site: Site, token: str | None) -> ASGIApp:
+    app = FastAPI(
+        title="dispatcher",
+        version=version("agent-dispatcher"),
+        description="A server that has a token needs it on every route: `Authorization: Bearer TOKEN`.",
+        docs_url=None,  # both viewers load their code from a CDN
+        redoc_url=None,
+        redirect_slashes=False,
+        exception_handlers=cast(Any, HANDLERS),
+        responses={"4XX": {"model": Refusal, "description": "Refused"}},
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.state.site = site
+    app.include_router(task_routes.router)
+    app.include_router(fleet_routes.router)
+    app.mount("/static", StaticFiles(directory=_STATIC))
+    app.add_route("/", lambda _: FileResponse(_STATIC / "index.html"))
+    return Guard(keep_path_encoded(app), token)
+
+
+def read_token() -> str | None:
+    """It is no option, since any user of the machine can read a command line."""
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if token and not re.fullmatch(r"[!-~]{16,}", token):
+        raise ConfigError(f"{TOKEN_VARIABLE} must be 16 or more printable ASCII characters, with no space")
+    return token or None
+
+
+def listen(host: str, port: int, token: str | None) -> socket.socket:
+    try:
+        addresses = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(addresses, key=lambda found: found[0] != socket.AF_INET)
+        if not token and not is_loopback(str(address[0])):
+            raise ConfigError(f"other machines can reach {host}: set {TOKEN_VARIABLE}, which every route then needs")
+        return socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {host!r}, port {port}: {getattr(error, 'strerror', error)}") from None
+
+
+async def serve(site: Site, token: str | None, listener: socket.socket, stop: asyncio.Event) -> None:
+    """Serves until `stop` is set, and then lets the requests in flight finish."""
+    config = uvicorn.Config(
+        make_app(site, token),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        proxy_headers=False,  # else a caller could claim to be on loopback
+        server_header=False,
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+    )
+    server = _Server(config)
+    host, port = listener.getsockname()[:2]
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}/"
+    structlog.get_logger().info("serving", url=url, needs_token=bool(token), metrics=site.metrics)
+    async with asyncio.TaskGroup() as group:
+        feeding = group.create_task(site.feed.run())
+        group.create_task(server.serve([listener]))
+        await stop.wait()
+        server.should_exit = True
+        site.feed.close()
+        feeding.cancel()
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's."""
+        yield

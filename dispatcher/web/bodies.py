@@ -1,0 +1,150 @@
+"""What a request may carry, and reading it within a limit."""
+
+from __future__ import annotations
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from fastapi import HTTPException, Request
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, field_validator
+
+from dispatcher import paths
+from dispatcher.client.inputs import Source, find_sources
+from dispatcher.errors import InvalidInputError
+from dispatcher.limits import MAX_INPUT_BYTES, MAX_INPUTS, MAX_PROMPT_BYTES, MIB
+from dispatcher.types import Input
+
+
+async def read_bytes(request: Request, limit: int) -> bytes:
+    """Refuses a body that is over `limit` by its stated length, or else at the first chunk that passes it."""
+    too_large = HTTPException(413, f"the body is over this route's limit of {limit // MIB} MiB")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise too_large
+    return bytes(body)
+
+
+class Body(BaseModel):
+    """JSON, whatever the Content-Type says: `curl -d` calls it a form. The store checks the values."""
+
+    model_config = ConfigDict(strict=True, use_attribute_docstrings=True)
+    max_bytes: ClassVar[int] = MIB
+
+    @classmethod
+    async def read(cls, request: Request) -> Self:
+        body = await read_bytes(request, cls.max_bytes)
+        try:
+            return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
+        except ValidationError as error:
+            fault = error.errors(include_input=False)[0]
+            raise RequestValidationError([{**fault, "loc": ("body", *fault["loc"][:1])}]) from None
+
+    @classmethod
+    def described(cls) -> dict[str, Any]:
+        """Its part of the OpenAPI description."""
+        return {"requestBody": {"required": True, "content": {"application/json": {"schema": cls.model_json_schema()}}}}
+
+
+class _Work(Body, extra="forbid"):
+    parent: str
+    """An id of your choice. Its tasks share a budget, a cap and an inbox."""
+    task_id: str | None = None
+    """Sending the same id again returns the same task, which makes a retry safe."""
+    description: str | None = None
+    priority: int | None = None
+    """Lowest first."""
+    timeout_ms: int | None = None
+    """How long a task may go without progress."""
+    cwd: str | None = None
+    """A folder in the workspace."""
+
+    def options(self, workspace: Path) -> dict[str, Any]:
+        if self.cwd:
+            paths.resolve(workspace, self.cwd)  # whether it exists is for the worker to say, which may be elsewhere
+        fields = {field.alias or name: getattr(self, name) for name, field in type(self).model_fields.items()}
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class NewTask(_Work):
+    max_bytes: ClassVar[int] = 8 * MAX_PROMPT_BYTES  # JSON can spell one byte with six
+
+    subagent: str
+    prompt: str
+    waiter_ttl_ms: int | None = None
+    session: str | None = None
+    """An earlier task, whose conversation this one continues."""
+    after: list[str] | None = Field(default=None, fail_fast=True)
+    """Tasks that must complete first."""
+    inputs: list[Any] | dict[str, Any] | None = None
+    """A list of paths in the workspace, replies of POST /api/inputs and JSON values; or contents by file name."""
+    result_schema: dict[str, Any] | None = Field(default=None, alias="schema")
+    """A JSON Schema that the result must fit."""
+
+    @field_validator("result_schema", mode="before")
+    @classmethod
+    def _also_as_text(cls, schema: Any) -> Any:
+        """Which is how `dispatch_submit` takes it."""
+        try:
+            return json.loads(schema) if isinstance(schema, str) else schema
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+
+
+class NewBatch(_Work):
+    max_bytes: ClassVar[int] = MAX_INPUT_BYTES
+
+    items: list[Any]
+    """Any JSON values. An object's `inputs` and `cwd` are given to its steps."""
+    stages: list[Any]
+    """Objects with `name`, and optionally `subagent`, `prompt` and `schema`."""
+    max_concurrency: int | None = None
+
+
+class Message(Body, extra="forbid"):
+    text: str
+    message_id: str | None = None
+    """Sending the same id again within ten minutes delivers nothing more."""
+
+
+class SettingChanges(RootModel[dict[str, Any]], Body):
+    """Live values by key. null or "" unsets one; "none" sets a limit to no limit."""
+
+
+def confined_inputs(workspace: Path, inputs: Any) -> list[Source]:
+    """Inputs as the client takes them, with every path held to the workspace. It blocks on the disk."""
+    if isinstance(inputs, dict):
+        return find_sources(inputs)
+    values = [inputs] if isinstance(inputs, str) else inputs
+    if not isinstance(values, list) or len(values) > MAX_INPUTS:
+        raise InvalidInputError(f"inputs must be a list or an object, of at most {MAX_INPUTS}")
+    return find_sources([_confined(workspace, value) for value in values])
+
+
+def confined_items(workspace: Path, items: list[Any]) -> list[Any]:
+    """A batch's items, with their inputs confined. It blocks on the disk."""
+    confined = []
+    for index, item in enumerate(items):
+        try:
+            if isinstance(item, dict) and item.get("inputs") is not None:
+                item = item | {"inputs": confined_inputs(workspace, item["inputs"])}
+            if isinstance(item, dict) and isinstance(item.get("cwd"), str):
+                paths.resolve(workspace, item["cwd"])
+        except InvalidInputError as error:
+            raise InvalidInputError(f"item {index}: {error}") from None
+        confined.append(item)
+    return confined
+
+
+def _confined(workspace: Path, value: Any) -> Any:
+    if isinstance(value, str):
+        return find_sources({Path(value).as_posix(): paths.resolve_file(workspace, value)})[0]
+    if isinstance(value, dict) and value.keys() == {"name", "digest"} and {*map(type, value.values())} == {str}:
+        return Input(**value)
+    return value

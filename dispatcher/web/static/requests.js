@@ -1,0 +1,86 @@
+// Each request with its spend against its budget, and the tree of its tasks.
+
+import { h } from "./dom.js";
+import { age, compact, count, dollars, isLimit, isLive, link, number, pill, remark, title } from "./words.js";
+
+const BUDGETS = {
+  cost: [dollars, ""],
+  input_tokens: [compact, " tokens in"],
+  output_tokens: [compact, " tokens out"],
+  sessions: [number, " sessions"],
+};
+const WAITING_SHOWN = 3; // of one parent, for one reason
+const ENDED_SHOWN = 3;
+
+export function requests(fleet, subagent = "SUBAGENT") {
+  if (fleet.requests.length === 0) {
+    return h("div.empty.roomy",
+      h("strong", "No tasks yet"),
+      h("p", "Submit one, and it shows here at once:"),
+      h("code", `dispatcher submit ${subagent} "a prompt"`));
+  }
+  const tasks = Map.groupBy(fleet.tasks, (task) => task.request);
+  return fleet.requests.map((request) => {
+    const rows = tree(tasks.get(request.parent) ?? []);
+    const unseen = request.live_tasks - rows.filter(({ task }) => isLive(task)).length;
+    return h("section.request", { key: request.parent, "aria-label": request.parent },
+      h("header",
+        h("h3.clip", { title: request.parent }, request.parent),
+        h("span.muted", request.live_tasks > 0 ? count(request.live_tasks, "live task") : "idle"),
+        budget(request)),
+      request.exhausted && h("p.note.bad", `Budget spent: ${request.exhausted}`),
+      h("ul", rows.map(({ task, depth }) => h("li", { key: task.id }, taskRow(task, fleet.status.now, depth)))),
+      unseen > 0 && h("p.note.muted", `and ${count(unseen, "more live task")}`));
+  });
+}
+
+export function taskRow(task, now, depth = 0) {
+  const said = remark(task);
+  const tone = task.waiting_on && task.waiting_on !== "children" ? "warn" : task.error && task.state !== "cancelled" ? "bad" : "muted";
+  return h("a.task", { href: link(task.id), "--depth": Math.min(depth, 6), class: depth > 0 && "nested" },
+    pill(task.state),
+    h("span.what.clip", h("span.who", task.member ?? task.subagent?.replace("@", "") ?? "board"), " ", h("bdi", title(task))),
+    h("span.why.clip", { class: tone, title: said || null }, said),
+    h("span.age.muted", age(task, now)),
+    h("span.cost", task.usage.cost > 0 && dollars(task.usage.cost)));
+}
+
+// Depth first. Every task under way is shown, but only the first few that wait and the last few that ended.
+function tree(tasks) {
+  const ids = new Set(tasks.map((task) => task.id));
+  const children = Map.groupBy(tasks, (task) => (task.nested && ids.has(task.parent) ? task.parent : null));
+  const isOpen = (task) => isLive(task) || (children.get(task.id) ?? []).some(isOpen);
+
+  function below(parent, depth) {
+    const all = (children.get(parent) ?? []).toSorted((a, b) => a.sequence - b.sequence);
+    const ended = all.filter((task) => !isOpen(task)).sort((a, b) => b.ended_at - a.ended_at);
+    const waiting = all.filter((task) => task.state === "pending").sort((a, b) => a.priority - b.priority);
+    const heads = [...Map.groupBy(waiting, (task) => `${task.model} ${task.waiting_on}`).values()];
+    return [
+      ...all.filter((task) => isOpen(task) && task.state !== "pending"),
+      ...heads.flatMap((line) => line.slice(0, WAITING_SHOWN)),
+      ...ended.slice(0, ENDED_SHOWN),
+    ].flatMap((task) => [{ task, depth }, ...below(task.id, depth + 1)]);
+  }
+  return below(null, 0);
+}
+
+// The meter is that of the limit which is nearest to being reached.
+function budget(request) {
+  const share = (name) => (request.limits[name] > 0 ? request[name] / request.limits[name] : 1);
+  const limited = Object.keys(BUDGETS).filter((name) => isLimit(request.limits[name]));
+  const [nearest] = limited.toSorted((a, b) => share(b) - share(a));
+  const against = (name) => {
+    const [format, unit] = BUDGETS[name];
+    return `${format(request[name])} of ${format(request.limits[name])}${unit}`;
+  };
+  if (!nearest) return h("p.budget", h("strong", dollars(request.cost)));
+  const used = Math.min(share(nearest), 1);
+  const held = Math.min((request.reserved[nearest] ?? 0) / request.limits[nearest] || 0, 1 - used);
+  return h("p.budget", { title: limited.map(against).join("\n") },
+    h("span.meter", { class: request.exhausted ? "bad" : used >= 0.8 && "warn", "aria-hidden": "true" },
+      h("i.used", { "--share": used }), h("i.held", { "--share": held })),
+    nearest !== "cost" && h("span.muted", against(nearest)),
+    h("span", h("strong", dollars(request.cost)),
+      isLimit(request.limits.cost) && h("span.muted", ` of ${dollars(request.limits.cost)}`)));
+}

@@ -1,0 +1,167 @@
+// The settings card. What the user has typed is kept apart from what is in force, so an update never overwrites it.
+
+import { call } from "./api.js";
+import { byId, h, render } from "./dom.js";
+import { count } from "./words.js";
+
+const GROUPS = {
+  "Slots and queue": {
+    maxConcurrent: "Slots a model",
+    syncReservedSlots: "Reserved for sync",
+    maxActivePerParent: "Slots a parent",
+    maxQueueDepth: "Queue depth",
+  },
+  "Request budget": {
+    maxCostPerRequest: "Cost (USD)",
+    maxInputTokensPerRequest: "Input tokens",
+    maxOutputTokensPerRequest: "Output tokens",
+    maxTotalSessionsPerRequest: "Sessions",
+  },
+  "Session budget": { maxCostPerSession: "Cost (USD)", maxInputTokensPerSession: "Input tokens" },
+  Planner: { plannerOnly: "Only plans", plannerModel: "Model", plannerReasoningEffort: "Effort" },
+  "Delegated work": { workerProvider: "Provider", workerModel: "Model", workerReasoningEffort: "Effort" },
+  Teams: { maxMembers: "Members", maxConcurrentMembers: "Working at once" },
+  Supervision: { superviseEnabled: "Supervise children", superviseIntervalSeconds: "Interval (seconds)" },
+};
+const MODEL_LIMITS = { ...GROUPS["Slots and queue"], maxConcurrent: "Slots", requestsPerMinute: "Calls a minute", tokensPerMinute: "Tokens a minute" };
+
+const form = byId("settings");
+const edits = new Map();
+let config = null;
+let writable = null; // the feed is the same for everyone, so this is asked for
+let refusal = null;
+let notice = "";
+let saving = false;
+
+export async function showSettings(latest) {
+  config = latest;
+  draw();
+  writable ??= (await call("GET", "api/settings").catch(() => null))?.writable;
+  draw();
+}
+
+const inForce = (key) => config.settings[key] ?? { value: null, source: "default" };
+const asText = (value) => (Array.isArray(value) ? value.join(", ") : String(value ?? ""));
+const shown = (key) => (edits.has(key) ? edits.get(key) : inForce(key).value);
+const liveKeys = () => Object.keys(config.settings).filter((key) => inForce(key).source === "live");
+
+function edit(key, value) {
+  if (asText(value) === asText(inForce(key).value)) edits.delete(key);
+  else edits.set(key, value);
+  if (refusal?.key === key) refusal = null;
+  notice = "";
+  draw();
+}
+
+async function save(changes, done) {
+  if (saving) return;
+  saving = true;
+  const sent = new Map(edits);
+  try {
+    config = await call("PATCH", "api/settings", changes);
+    // What was typed while the call was under way stays.
+    for (const key of Object.keys(changes)) if (edits.get(key) === sent.get(key)) edits.delete(key);
+    [refusal, notice] = [null, done];
+  } catch (error) {
+    [refusal, notice] = [error, ""];
+  }
+  saving = false;
+  draw();
+  const faulty = form.querySelector("[aria-invalid]");
+  faulty?.closest("details")?.setAttribute("open", "");
+  faulty?.focus();
+}
+
+function draw() {
+  const named = new Set(Object.values(GROUPS).flatMap(Object.keys));
+  const others = Object.keys(config.settings).filter((key) => !named.has(key) && !key.startsWith("models."));
+  const limitsOf = (model) => Object.entries(MODEL_LIMITS).map(([name, label]) => [`models.${model}.${name}`, label]);
+  render(byId("settings-fields"),
+    h("div.groups", Object.entries(GROUPS).map(([name, labels]) => group(name, Object.entries(labels)))),
+    toolList(),
+    h("details", h("summary", "Limits of one model"),
+      h("div.groups", config.models.map((model) => group(model, limitsOf(model))))),
+    h("details", h("summary", "All other settings"), h("div.others", others.map((key) => field(key, key)))));
+  byId("settings-lock").disabled = !writable;
+  byId("settings-actions").classList.toggle("pending", edits.size > 0);
+  byId("discard").hidden = edits.size === 0;
+  render(byId("settings-note"), writable === false
+    ? "Read-only: this page is not on loopback. Use dispatcher config set."
+    : "A saved value acts at once on the whole fleet. An empty field unsets it; “none” lifts a limit.");
+  render(byId("settings-status"), refusal
+    ? h("span.bad", "Nothing was changed. ", !form.querySelector("[aria-invalid]") && refusal.message)
+    : notice || (edits.size > 0 && count(edits.size, "unsaved change")));
+}
+
+function group(name, fields) {
+  return h("fieldset", { key: name }, h("legend", name), fields.map(([key, label]) => field(key, label)));
+}
+
+function field(key, label) {
+  const { source } = inForce(key);
+  const fault = refusal?.key === key && refusal.message;
+  const id = `setting-${encodeURIComponent(key)}`;
+  const common = { id, name: key, "aria-invalid": fault && "true", "aria-describedby": `${id}-${fault ? "fault" : "source"}` };
+  return h("div.field", { key, class: edits.has(key) && "edited" },
+    h("label", { for: id, title: `${key}: ${config.help[key] ?? config.help[`models.${key.split(".").at(-1)}`]}` }, label),
+    control(key, common),
+    source === "live"
+      ? h("button.source.live", { id: `${id}-source`, type: "button", title: `Unset ${key}`, onclick: () => save({ [key]: null }, "Unset.") }, source)
+      : h("span.source", { id: `${id}-source`, class: source }, source === "environment" ? "env" : source),
+    fault && h("p.fault.bad", { id: `${id}-fault`, role: "alert" }, fault));
+}
+
+function control(key, common) {
+  if (typeof inForce(key).value === "boolean") {
+    const onchange = (event) => edit(key, event.target.checked);
+    return h("input", { ...common, type: "checkbox", role: "switch", checked: shown(key), onchange });
+  }
+  const props = { ...common, value: asText(shown(key)), oninput: (event) => edit(key, event.target.value) };
+  if (key.endsWith("Effort")) {
+    return h("select", props, ["", ...config.efforts].map((effort) => h("option", { value: effort }, effort || "unset")));
+  }
+  const general = key.startsWith("models.") && inForce(key.split(".").at(-1)).value;
+  const placeholder = typeof general === "number" ? general : key.startsWith("max") || general === null ? "no limit" : "unset";
+  return h("input", { ...props, type: "text", placeholder, spellcheck: "false" });
+}
+
+// A tool's box says whether the planner is denied it. The two lists behind the boxes are under "All other settings".
+function toolList() {
+  const names = (key) => asText(shown(key)).split(/[\s,]+/).filter(Boolean);
+  const has = (key, tool) => names(key).some((pattern) => glob(pattern).test(tool.name));
+  const denied = (tool) => (tool.working || has("deniedTools", tool)) && !has("allowedTools", tool);
+
+  function toggle(tool, deny) {
+    const [into, outOf] = deny ? ["deniedTools", "allowedTools"] : ["allowedTools", "deniedTools"];
+    edit(outOf, names(outOf).filter((name) => name.toLowerCase() !== tool.name.toLowerCase()));
+    if (denied(tool) !== deny) edit(into, [...new Set([...names(into), tool.name])]);
+  }
+
+  const sources = `deniedTools: ${inForce("deniedTools").source}, allowedTools: ${inForce("allowedTools").source}`;
+  return h("fieldset.tools", { disabled: !shown("plannerOnly") },
+    h("legend", "Tools denied to the planner ", h("span.source", sources)),
+    config.tools.length === 0 && h("p.muted", "The list comes from the live workers, and there is none."),
+    config.tools.map((tool) =>
+      h("label", { key: tool.name },
+        h("input", { type: "checkbox", checked: denied(tool), onchange: (event) => toggle(tool, event.target.checked) }),
+        tool.name)));
+}
+
+const glob = (pattern) => new RegExp(`^${pattern.replace(/[^\w*]/g, "\\$&").replace(/\*+/g, ".*")}$`, "i");
+
+form.onsubmit = (event) => {
+  event.preventDefault();
+  if (edits.size > 0) save(Object.fromEntries(edits), "Saved.");
+};
+byId("discard").onclick = () => {
+  edits.clear();
+  refusal = null;
+  draw();
+};
+byId("restore").onclick = () => {
+  const keys = liveKeys();
+  if (keys.length === 0 || confirm(`Unset every live value (${keys.join(", ")})?`)) {
+    edits.clear();
+    save(Object.fromEntries(keys.map((key) => [key, null])), "No live value is set.");
+  }
+};

@@ -1,0 +1,79 @@
+// The three figures at the top: what runs, what waits and why, and what it costs. Each has its chart.
+
+import { h } from "./dom.js";
+import { REASONS, compact, count, dollars, duration, isLimit, joined, number, sum } from "./words.js";
+
+const WINDOW_MS = 30_000; // each point of a chart is an average over this long
+const LEAST_SPAN_MS = 60_000;
+const WIDTH = 300;
+const HEIGHT = 60;
+
+export function summary(fleet, history) {
+  const { status, totals } = fleet;
+  const slots = sum(status.pools, (pool) => pool.max_concurrent);
+  const running = Math.max(sum(status.pools, (pool) => pool.active) - status.unclaimed, 0);
+  const waits = waiting(fleet);
+  const reasons = [...waits].sort((a, b) => b[1] - a[1]).map(([why, tasks]) => `${REASONS[why]} ${number(tasks)}`);
+  return [
+    tile("Running", number(running), isLimit(slots) && `of ${count(slots, "slot")}`,
+      joined(`${number(totals.completed)} completed`, `${number(totals.failed)} failed`, `${number(totals.cancelled)} cancelled`),
+      chart("Throughput", history, (a, b) => perMs(a, b, "completed") * 60_000, (rate) => `${compact(rate)} tasks/min`)),
+    tile("Waiting", number(sum([...waits.values()], Number)), "to start",
+      joined(...reasons) || "Nothing is held up",
+      chart("Waiting time", history, (a, b) => (b.waited_ms - a.waited_ms) / (b.started - a.started) || 0, duration)),
+    tile("Spent", dollars(totals.cost), "in all",
+      joined(`${compact(totals.input_tokens)} tokens in`, `${compact(totals.output_tokens)} out`),
+      chart("Cost", history, (a, b) => perMs(a, b, "cost") * 3_600_000, (rate) => `${dollars(rate)}/h`)),
+  ];
+}
+
+/** Why the pool's queue does not move. */
+export function queueReason(pool) {
+  const full = pool.active >= pool.max_concurrent || pool.background >= pool.max_concurrent - pool.sync_reserved;
+  return full ? "model_full" : "parent_cap";
+}
+
+// Queues are counted whole. Tasks that stand in no queue are counted where the page shows them.
+function waiting({ status, tasks }) {
+  const waits = new Map();
+  const add = (why, more) => more > 0 && waits.set(why, (waits.get(why) ?? 0) + more);
+  for (const pool of status.pools) add(queueReason(pool), pool.waiting);
+  add(status.workers.length > 0 ? "worker" : "no_worker", status.unclaimed);
+  const counted = ["model_full", "parent_cap", "worker", "no_worker"];
+  for (const task of tasks) {
+    if (task.state === "pending" && task.waiting_on && !counted.includes(task.waiting_on)) add(task.waiting_on, 1);
+  }
+  return waits;
+}
+
+const perMs = (a, b, field) => (b[field] - a[field]) / (b.at - a.at || 1);
+
+function tile(name, figure, unit, detail, plot) {
+  return h("section.card.tile", { class: name.toLowerCase(), "aria-label": name },
+    h("h2", name),
+    h("p.figure", h("strong", figure), " ", h("span.muted", unit)),
+    h("p.detail", detail),
+    plot);
+}
+
+function chart(name, history, between, format) {
+  const points = history.slice(1).map((point, index) => {
+    const start = history.find((other) => point.at - other.at <= WINDOW_MS);
+    // Totals fall when Redis loses its data.
+    return { at: point.at, value: Math.max(between(start === point ? history[index] : start, point), 0) };
+  });
+  const last = points.at(-1);
+  const span = Math.max(last ? last.at - points[0].at : 0, LEAST_SPAN_MS);
+  const peak = Math.max(0, ...points.map((point) => point.value));
+  const x = (point) => (WIDTH * (1 - (last.at - point.at) / span)).toFixed(1);
+  const y = (point) => (HEIGHT - (peak && point.value / peak) * (HEIGHT - 4)).toFixed(1);
+  const line = points.map((point) => `${x(point)},${y(point)}`).join(" ");
+  const scale = `last ${Math.round(span / 60_000)} min`;
+  const top = peak > 0 && `peak ${format(peak)}`;
+  return h("figure.chart",
+    h("figcaption", h("span", `${name} `, h("strong", last ? format(last.value) : "…")), h("span", joined(top, scale))),
+    h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" },
+      h("line", { x1: 0, x2: WIDTH, y1: HEIGHT, y2: HEIGHT }),
+      last && h("path.area", { d: `M${x(points[0])},${HEIGHT} ${line} ${WIDTH},${HEIGHT}Z` }),
+      last && h("path.line", { d: `M${line}` })));
+}

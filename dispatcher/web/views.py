@@ -1,0 +1,93 @@
+"""The JSON that the page draws. Its size has a bound, whatever the backlog."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dispatcher import Dispatcher
+from dispatcher.config import EFFORTS, FleetConfig, ModelLimits, PlannerSettings, Settings
+from dispatcher.metrics import NO_MODEL, Metrics
+from dispatcher.store.teams import TeamStatus
+from dispatcher.types import Status
+from workers.toolbox.catalogue import denied_to_planner
+
+TEAMS_SHOWN = 8
+
+_HELP = {
+    f"{prefix}{field.alias}": field.description
+    for prefix, holder in (("", Settings), ("", PlannerSettings), ("models.", ModelLimits))
+    for field in holder.model_fields.values()
+}
+_DEFAULTS = Settings()
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    """The fleet's totals at one moment. A chart is the differences between them."""
+
+    at: int
+    completed: int
+    failed: int
+    cancelled: int
+    started: int
+    waited_ms: int
+    input_tokens: int
+    output_tokens: int
+    cost: float
+
+    @classmethod
+    def of(cls, metrics: Metrics) -> Self:
+        # A batch is left out, since its steps are counted.
+        models = [totals for model, totals in metrics.totals.items() if model != NO_MODEL]
+
+        def ended(*states: str) -> int:
+            return sum(totals.ended.get(state, 0) for totals in models for state in states)
+
+        return cls(
+            at=metrics.status.now,
+            completed=ended("completed"),
+            failed=ended("error", "timeout"),
+            cancelled=ended("cancelled"),
+            started=sum(totals.wait.count for totals in models),
+            waited_ms=sum(totals.wait.sum_ms for totals in models),
+            input_tokens=sum(totals.input_tokens for totals in models),
+            output_tokens=sum(totals.output_tokens for totals in models),
+            cost=round(sum(totals.cost for totals in models), 9),
+        )
+
+
+async def fleet_view(client: Dispatcher, metrics: Metrics) -> dict[str, Any]:
+    tasks, requests = await client.store.glance()
+    last_end = {task.request: task.ended_at for task in sorted(tasks, key=lambda task: task.ended_at or 0)}
+    # Busy requests go by name, so that they hold still on the page.
+    requests.sort(key=lambda r: (not r.live_tasks, 0 if r.live_tasks else -(last_end.get(r.parent) or 0), r.parent))
+    teams = sorted(await client.teams(), key=lambda team: not team.live_tasks)
+    return {
+        "status": metrics.status,
+        "totals": Point.of(metrics),
+        "requests": requests,
+        "tasks": tasks,
+        "teams": [_team(team) for team in teams[:TEAMS_SHOWN]],
+    }
+
+
+def settings_view(config: FleetConfig, status: Status) -> dict[str, Any]:
+    """What `config show --json` prints, and what a form needs besides."""
+    tools = dict.fromkeys(name for worker in status.workers for name in worker.tools)
+    return config.describe() | {
+        "namespace": status.namespace,
+        "models": config.models,
+        "efforts": EFFORTS,
+        "tools": [{"name": name, "working": denied_to_planner(name, _DEFAULTS)} for name in tools],
+        "help": _HELP,
+    }
+
+
+def _team(team: TeamStatus) -> dict[str, Any]:
+    members = [
+        {"name": each.name, "subagent": each.subagent, "state": each.state, "task_id": each.task and each.task.id}
+        for each in team.members
+    ]
+    figures = {"working": team.working, "max_working": team.max_concurrent_members, "live": team.live_tasks}
+    return {"name": team.name, "members": members, **figures}
