@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import fnmatch
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -78,11 +80,9 @@ def _role(role: Role, config: FleetConfig) -> Iterator[Finding]:
             except (ConfigError, SystemExit) as error:
                 text = str(error) if isinstance(error, ConfigError) else f"{subagent.handler} exits as it is imported"
                 yield Finding("problem", "role", f"{subagent.id}: {text}", "fix it: no worker starts until then")
-        elif subagent.command:
-            try:
-                locate_program(subagent.command, role.folder)
-            except ConfigError as error:
-                yield Finding("problem", "role", f"{subagent.id}: {error}", "install it wherever a worker runs")
+        elif subagent.command and not shutil.which(locate_program(subagent.command, role.folder)[0]):
+            text = f"{subagent.id}: there is no program {subagent.command[0]} to run"
+            yield Finding("problem", "role", text, "install it wherever a worker runs, and make it executable")
 
 
 async def _tool_servers(role: Role) -> list[Finding]:
@@ -94,7 +94,7 @@ async def _tool_servers(role: Role) -> list[Finding]:
         return Finding("ok", "role", f"the MCP server {name} offers {_count(len(tools), 'tool')}")
 
     async with Servers(role) as servers:
-        return await asyncio.gather(*map(start, servers.names))
+        return await asyncio.gather(*map(start, role.mcp))
 
 
 async def _providers(role: Role, config: FleetConfig, online: bool) -> list[Finding]:
@@ -224,7 +224,7 @@ def _fleet(status: Status, config: FleetConfig, role: Role | None) -> Iterator[F
         yield Finding("warning", "fleet", line, "if that is no longer wanted, run `dispatcher config unset KEY`")
     if catalogue := {tool.lower() for worker in status.workers for tool in worker.tools}:
         named = (*config.settings.denied_tools, *config.settings.allowed_tools)
-        if unknown := [tool for tool in named if tool.lower() not in catalogue]:
+        if unknown := [tool for tool in named if not fnmatch.filter(catalogue, tool.lower())]:
             text = f"deniedTools or allowedTools names what no worker has: {', '.join(unknown)}"
             yield Finding("warning", "fleet", text, "check the spelling")
     for pool in status.pools:

@@ -19,8 +19,7 @@ from dispatcher.cli.printing import print_json, table
 from dispatcher.errors import DispatchError, UnavailableError
 from dispatcher.local.hosting import import_own_workers
 from dispatcher.text import one_line
-
-DEFAULT_PORT = 8000
+from dispatcher.web import DEFAULT_PORT
 
 
 @command
@@ -66,13 +65,14 @@ async def health(
     part: Annotated[
         Part | None, typer.Argument(help="The process that should run on this host. Default: a worker on any host.")
     ] = None,
-    port: Annotated[int, typer.Option(min=1, max=65535, help="For web: the port of `serve`.")] = DEFAULT_PORT,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="For web: where `serve` listens.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="For web: its port.")] = DEFAULT_PORT,
     timeout: Annotated[float, typer.Option(min=0.1, max=600, metavar="SECONDS", help="How long to wait.")] = 5,
 ) -> None:
     """Exit 0 if Redis answers and the process is alive, and 1 if not. It reads no role file."""
     try:
         async with asyncio.timeout(timeout):
-            healthy, detail = True, await _alive(options, part, port, timeout)
+            healthy, detail = True, await _alive(options, part, host, port, timeout)
     except TimeoutError:
         healthy, detail = False, f"no answer in {timeout:g} s"
     except DispatchError as error:  # never exit 2, which Docker reserves
@@ -85,11 +85,11 @@ async def health(
         raise typer.Exit(1)
 
 
-async def _alive(options: Options, part: Part | None, port: int, timeout: float) -> str:
+async def _alive(options: Options, part: Part | None, host: str, port: int, timeout: float) -> str:
     """What was seen alive. Raises a DispatchError that says what was not."""
     async with connect(options) as client:
         if part == Part.WEB:  # which has a page to show even before any settings are published
-            return await asyncio.to_thread(_web_answers, port, timeout)
+            return await asyncio.to_thread(_web_answers, host, port, timeout)
         status = await client.status()
     here = socket.gethostname()
     if part == Part.SWEEPER:
@@ -103,12 +103,12 @@ async def _alive(options: Options, part: Part | None, port: int, timeout: float)
     return f"Redis answers, and a {what} is alive"
 
 
-def _web_answers(port: int, timeout: float) -> str:
+def _web_answers(host: str, port: int, timeout: float) -> str:
     try:
-        with closing(HTTPConnection("127.0.0.1", port, timeout=timeout)) as connection:
+        with closing(HTTPConnection(host.strip("[]"), port, timeout=timeout)) as connection:
             connection.request("GET", "/")
             code = connection.getresponse().status
-    except (OSError, HTTPException) as error:
+    except (OSError, HTTPException, UnicodeError) as error:
         raise UnavailableError(f"nothing answers HTTP on port {port}: {error}") from None
     if code not in (200, 401):  # a demand for the token shows as well that it serves
         raise UnavailableError(f"the web page on port {port} answers {code}")
