@@ -62,7 +62,7 @@ class TaskClient:
     ) -> Task:
         """Submits a background task. When the queue is full it waits for room, and in the end raises QueueFullError."""
         fields, sources = await submission(prompt, options)
-        submit = partial(self.store.submit, parent, {**fields, "subagent": subagent_id(subagent)})
+        submit = partial(self.store.submit, parent, {**fields, "subagent": _spelling(subagent)})
         if sources:
             submit = partial(with_inputs, self.store, sources, submit)
         if not wait_for_room:
@@ -72,7 +72,7 @@ class TaskClient:
     async def run(self, subagent: str, prompt: str, *, parent: str, **options: Unpack[TaskOptions]) -> str:
         """Runs a task in the sync lane and returns its whole result. A caller that gives up cancels the task."""
         fields, sources = await submission(prompt, options)
-        submit = partial(self.store.submit, parent, {**fields, "subagent": subagent_id(subagent), "sync": True})
+        submit = partial(self.store.submit, parent, {**fields, "subagent": _spelling(subagent), "sync": True})
         try:
             task = await self.wait((await with_inputs(self.store, sources, submit)).id)
         except asyncio.CancelledError:
@@ -130,7 +130,9 @@ class TaskClient:
         """A page of an ended task's result, or with `raw` of its whole output.
 
         The page has `limit` characters, and no more than `max_chars`; with neither, 16,000. `tail=True` gives the last
-        page, and `tail=N` the last N characters. Reading starts the result's retention; a `peek` does not.
+        page, and `tail=N` the last N characters.
+
+        Reading starts the result's retention, unless it is a `peek`.
         """
         sizes = [size for size in (limit, max_chars, None if isinstance(tail, bool) else tail) if size is not None]
         if not all(isinstance(number, int) for number in (offset, *sizes)) or offset < 0 or min(sizes, default=1) < 1:
@@ -209,6 +211,11 @@ class TaskClient:
         sources = await asyncio.to_thread(find_sources, inputs)
         await upload(self.store, [source for source in sources if source.content is not None])
         return [source.pointer for source in sources]
+
+
+def _spelling(subagent: str) -> str:
+    """Lua folds the case of ASCII alone. What is not text is left for the store to refuse."""
+    return subagent_id(subagent) if isinstance(subagent, str) else subagent
 
 
 async def submission(prompt: str, options: TaskOptions) -> tuple[dict[str, Any], list[Source]]:

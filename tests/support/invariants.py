@@ -67,6 +67,7 @@ def check_invariants(redis, namespace="dispatch"):
     agree("session-line", lambda task: task["session"], lambda task: task.get("at") == "session")
     agree("budget-line", lambda task: task["request"], lambda task: "in_budget_line" in task)
     agree("seats", lambda task: task["team"], lambda task: "seat" in task)
+    agree("team-live", lambda task: task["team"], lambda task: "team" in task and "ended_at" not in task)
     agree("team-line", lambda task: task["team"], lambda task: task.get("at") == "team")
     agree("board-line", lambda task: task["team"], lambda task: task.get("at") == "board")
     assert set(keys["jobs"].get("", ())) == {task["job"] for task in tasks.values() if task.get("at") == "job"}

@@ -1,0 +1,99 @@
+import asyncio
+import time
+
+import pytest
+
+from dispatcher import BudgetExceededError, QueueFullError
+from tests.support.fleet import eventually
+
+DAY_MS = 86_400_000
+
+
+async def full(stage, **settings):
+    patient = {"maxConcurrent": 1, "maxQueueDepth": 1, "retryAfterMs": DAY_MS, "backpressureMaxDelayMs": DAY_MS}
+    await stage.set(**patient | settings)
+    await stage.add("running")
+    await stage.add("waiting")
+
+
+def held(stage, name, parent="p"):
+    return asyncio.create_task(stage.client.dispatch("a", name, parent=parent, task_id=name))
+
+
+def refusals(stage):
+    return int(stage.redis.hget("dispatch:metrics", "refused\tm/a\tqueue_full") or 0)
+
+
+async def test_without_waiting_for_room_a_full_queue_is_reported_at_once(stage):
+    await full(stage)
+    with pytest.raises(QueueFullError) as refusal:
+        await stage.client.dispatch("a", "x", parent="p", wait_for_room=False)
+    assert (refusal.value.depth, refusal.value.limit, refusal.value.retry_after) == (1, 1, DAY_MS)
+
+
+async def test_the_timed_retries_double_up_to_the_longest_delay_and_then_give_up(stage, monkeypatch):
+    await full(stage, retryAfterMs=10, backpressureMaxDelayMs=50, backpressureMaxRetries=4)
+    delays, wait = [], asyncio.wait
+
+    def recording(futures, *, timeout=None):
+        delays.append(timeout)
+        return wait(futures, timeout=timeout)
+
+    monkeypatch.setattr(asyncio, "wait", recording)
+    started = time.monotonic()
+    with pytest.raises(QueueFullError):
+        await held(stage, "x")
+    assert delays == [0.01, 0.02, 0.04, 0.05]
+    assert time.monotonic() - started >= 0.11
+
+
+async def test_no_retries_means_no_waiting(stage):
+    await full(stage, backpressureMaxRetries=0)
+    with pytest.raises(QueueFullError):
+        await held(stage, "x")
+
+
+async def test_held_calls_get_in_as_room_appears_in_order_and_losing_a_race_costs_no_retry(stage):
+    await full(stage, backpressureMaxRetries=1)
+    names = [f"t{number}" for number in range(50)]
+    calls = [held(stage, name, parent=f"of-{name}") for name in names]
+    await eventually(lambda: refusals(stage) >= len(names))
+    order = []
+    for call in calls:
+        order += await stage.claim(1)
+        await stage.finish(order[-1])
+        await call
+    assert order + await stage.drain() == ["running", "waiting", *names]
+    assert refusals(stage) < 5 * len(names), "every held call tried at every chance"
+
+
+async def test_a_held_call_starts_when_a_slot_frees_even_though_the_queue_stays_full(stage):
+    await full(stage, maxConcurrent=2, maxActivePerParent=1)
+    await stage.add("other", parent="q")
+    await stage.claim()
+    capped, free = held(stage, "capped"), held(stage, "free", parent="r")
+    await eventually(lambda: refusals(stage) >= 3)
+    await stage.finish("other")
+    await free
+    assert stage.slots() == {"running", "free"}
+    capped.cancel()
+
+
+async def test_raising_the_depth_lets_a_held_call_in(stage):
+    await full(stage)
+    call = held(stage, "x")
+    await eventually(lambda: refusals(stage) >= 2)
+    await stage.client.set_config({"maxQueueDepth": 2})
+    assert (await call).waiting_on == "model_full"
+
+
+async def test_a_held_call_that_is_cancelled_submits_nothing_and_one_that_meets_another_refusal_raises_it(stage):
+    await full(stage)
+    cancelled, spent = held(stage, "cancelled", parent="q"), held(stage, "spent")
+    await eventually(lambda: refusals(stage) >= 3)
+    cancelled.cancel()
+    await asyncio.wait([cancelled])
+    await stage.client.set_budget("p", cost=0)
+    with pytest.raises(BudgetExceededError):
+        await spent
+    assert {task.id for task in await stage.client.tasks()} == {"running", "waiting"}
