@@ -7,6 +7,7 @@ in order; every Redis function is made to give the same answer twice.
 from __future__ import annotations
 
 import asyncio
+import logging
 import random
 import time
 from collections import deque
@@ -22,6 +23,8 @@ from dispatcher.limits import MIB
 from dispatcher.store import library
 from dispatcher.store.refusals import cluster_error, is_passing, translate
 from dispatcher.store.server import CONNECT_SECONDS, Server, ask
+
+log = logging.getLogger(__name__)
 
 REPLY_SECONDS = 5.0
 RETRY_SECONDS = 0.2
@@ -50,6 +53,8 @@ class Link:
         self._connection: AbstractConnection | None = None
         self._calls: deque[_Call] = deque()
         self._pump: asyncio.Task[None] | None = None
+        self._guard: asyncio.Task[None] | None = None
+        self._failures = 0  # in a row
         self._closed = False
 
     def send(self, *command: Argument, binary: bool = False, extra_seconds: float = 0) -> asyncio.Future[Any]:
@@ -68,7 +73,10 @@ class Link:
             pump.cancel()
             await asyncio.wait([pump])
         self._fail(_closed())
+        guard = self._guard
         await self._disconnect()
+        if guard:
+            await asyncio.wait([guard])
 
     async def _run(self) -> None:
         try:
@@ -96,7 +104,14 @@ class Link:
             except ResponseError as error:
                 raise error if is_passing(error) else translate(error) from None
         self.reached = True
+        if self._server.can_move:
+            self._guard = asyncio.create_task(self._leave_old_master(connection))
         return connection
+
+    async def _leave_old_master(self, connection: AbstractConnection) -> None:
+        await self._server.until_moved(connection)
+        self._guard = None
+        await self._disconnect()
 
     async def _exchange(self, connection: AbstractConnection) -> None:
         calls: list[_Call] = []
@@ -124,18 +139,21 @@ class Link:
                     if not call.reply.done():
                         call.reply.set_result(reply)
                 self._calls.popleft()
+        self._failures = 0
 
     async def _retry_after(self, error: Exception) -> None:
         if isinstance(error, AuthenticationError) and not self.reached:
             raise ConfigError(f"Redis at {self._server} refused the user name or password")
-        # A failure to find the master quotes the sentinels' settings.
-        reason = "no master found" if "No master found" in str(error) else str(error).rstrip(".") or "no reply in time"
-        failure = UnavailableError(f"cannot reach Redis at {self._server}: {reason}")
+        failure = UnavailableError(self._server.explain(error))
         if not self.reached:
             self._fail(failure)
         elif self._patience is not None:
             self._fail(failure, made_before=time.monotonic() - self._patience)
-        if self._calls:
+        self._failures += 1
+        # One failure can be no more than an idle connection that the server had closed.
+        if self._calls and self._failures > 1:
+            if self._failures == 2:
+                log.warning("%s; trying again", failure)
             await pause_before_retry()
 
     def _fail(self, error: Exception, made_before: float = float("inf")) -> None:
@@ -145,7 +163,9 @@ class Link:
                 reply.set_exception(error)
 
     async def _disconnect(self) -> None:
-        connection, self._connection = self._connection, None
+        if self._guard:
+            self._guard.cancel()
+        connection, self._connection, self._guard = self._connection, None, None
         if connection:
             await connection.disconnect(nowait=True)
 

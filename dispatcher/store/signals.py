@@ -115,10 +115,14 @@ class Signals:
                     async with asyncio.TaskGroup() as group:
                         group.create_task(self._write(connection))
                         group.create_task(self._read(connection))
+                        if self._server.can_move:
+                            await self._server.until_moved(connection)
+                            raise ConnectionError
                 finally:
                     await connection.disconnect(nowait=True)
             except* NoPermissionError:
-                self._give_up(ConfigError(f"this Redis user needs the channels &{self._keys.namespace}:*"))
+                needs = f"&{self._keys.namespace}:signal:* +subscribe +unsubscribe +ping"
+                self._give_up(ConfigError(f"this Redis user needs {needs}"))
             except* (RedisError, OSError):
                 await pause_before_retry()
 
