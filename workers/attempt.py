@@ -22,6 +22,7 @@ log = structlog.get_logger()
 Ending = tuple[State, str | None, str | None]
 _COMPLETED: Ending = ("completed", None, None)
 _MESSAGE_CHARS = 4000
+_CODE_CHARS = 64
 
 
 class Attempt:
@@ -30,6 +31,7 @@ class Attempt:
         self.reported = False
         self._runners = runners
         self._claimed_at = time.monotonic()
+        self._watched = False
         self._timer: asyncio.TimerHandle | None = None
         self._timeout: Ending | None = None
         self._telling: asyncio.Task[None] | None = None
@@ -61,15 +63,18 @@ class Attempt:
         """None if the task is to be handed back."""
         run = self.run
         try:
+            self._watched = not run.is_batch
+            self.watch()
             run.check()
             run.runner = asyncio.current_task()
-            self.watch()
             runner = await self._runners.get("batch" if run.is_batch else run.subagent.kind)
             if "inputs" in run.job.payload and not run.is_batch:
                 await fetch_inputs(run)
             if "cwd" in run.job.payload:
                 _ = run.cwd  # a bad one fails before anything is paid for
             text = await runner.run(run)
+            if run.stopped == "hand_back":
+                return None  # a handler may have caught the stop, and taken it for the failure of a call
             run.output.clear()
             run.output.write(text)
             return self._timeout or _COMPLETED
@@ -78,7 +83,7 @@ class Attempt:
                 return None
             return self._timeout or _ending_of(error, stopped=run.stopped is not None)
         finally:
-            run.runner = None
+            run.runner, self._watched = None, False
             if self._timer:
                 self._timer.cancel()
 
@@ -87,7 +92,7 @@ class Attempt:
         run, task, settings = self.run, self.run.task, self.run.host.live.settings
         if self._timer:
             self._timer.cancel()
-        if run.runner is None or run.is_batch:
+        if not self._watched:
             return
         stale_ms = task.timeout_ms or settings.background_stale_timeout_ms
         seconds = stale_ms / 1000 - run.quiet_seconds()
@@ -122,17 +127,18 @@ def _ending_of(error: BaseException, *, stopped: bool) -> Ending:
     if stopped or isinstance(error, ClaimLostError):
         return "cancelled", "cancelled", "it was stopped"
     if isinstance(error, BudgetExceededError):
-        return "cancelled", error.code, _message(str(error))
+        return "cancelled", BudgetExceededError.code, _message(str(error))
     if isinstance(error, DispatchError):
         # The code of a child's failure would read as this task's own.
         of_child = isinstance(error, TaskFailedError) and error.task is not None
-        return "error", "child_failed" if of_child else error.code, _message(str(error))
+        return "error", "child_failed" if of_child else _message(str(error.code), _CODE_CHARS), _message(str(error))
     log.warning("task raised an exception", exc_info=error)
     return "error", "exception", _message(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
-def _message(text: str) -> str:
-    return text[:_MESSAGE_CHARS].encode(errors="replace").decode()
+def _message(text: str, chars: int = _MESSAGE_CHARS) -> str:
+    """Outcomes are sent together, so one that could not be encoded would hold up all the worker's others."""
+    return text[:chars].encode(errors="replace").decode()
 
 
 async def _check_schema(schema: str, result: str) -> Ending:

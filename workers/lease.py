@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -49,9 +50,13 @@ class Lease:
         self._thread = threading.Thread(target=self._main, name="lease", daemon=True)
         self._beat_now = asyncio.Event()
         self._beat_at = time.monotonic()
+        self._renewed = asyncio.Event()  # of the worker's loop
+        self._unanswered_since: float | None = None
 
-    def start(self) -> None:
+    async def start(self) -> None:
+        """Returns once the fleet knows all about this worker."""
         self._thread.start()
+        await self._renewed.wait()
 
     def renew_now(self) -> None:
         self._loop.call_soon_threadsafe(self._beat_now.set)
@@ -75,6 +80,7 @@ class Lease:
             sent_at = self._loop.time()
             try:
                 async with asyncio.timeout_at(safe_until):
+                    await self._unless_loop_hangs()
                     pulse = await self._beat(everything=safe_until is None)
             except TimeoutError:
                 safe_until = None
@@ -86,17 +92,39 @@ class Lease:
             if safe_until is None or not pulse.known:
                 self._worker_loop.call_soon_threadsafe(self._holder.on_renewed)
             safe_until = sent_at + lease * _SAFE_SHARE
+            if self._unanswered_since is None:
+                self._unanswered_since = time.monotonic()
+                self._worker_loop.call_soon_threadsafe(self._answer)
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(sent_at + next_beat_seconds(pulse)):
                     await self._beat_now.wait()
             self._beat_now.clear()
 
+    def _answer(self) -> None:
+        self._unanswered_since = None
+        self._renewed.set()
+
+    async def _unless_loop_hangs(self) -> None:
+        """A loop that is blocked for good must not keep its parked tasks and batches, which no stale clock covers.
+
+        The lease lasts until a sweep can have timed out whichever task blocks it, so that it hangs no other worker.
+        """
+        if (since := self._unanswered_since) is None:
+            return
+        settings = self._live.settings
+        stale_ms = max([settings.background_stale_timeout_ms, *(r.task.timeout_ms or 0 for r in self._holder.runs())])
+        if time.monotonic() - since > (stale_ms + 2 * settings.lease_ms + settings.global_sweep_interval_ms) / 1000:
+            log.error("a handler has blocked the event loop past every stale timeout; giving up the lease")
+            while self._unanswered_since is not None:
+                await pause_before_retry()
+
     async def _beat(self, *, everything: bool) -> Pulse:
         since, self._beat_at = self._beat_at, time.monotonic()
-        runs = [run for run in self._holder.runs() if everything or run.quiet_seconds() <= time.monotonic() - since]
-        progress = [(run.claim, run.activity_text()) for run in runs]
         while True:
             try:
+                period = math.inf if everything else time.monotonic() - since
+                runs = [run for run in self._holder.runs() if run.quiet_seconds() <= period]
+                progress = [(run.claim, run.activity_text()) for run in runs]
                 while True:
                     pulse = await self._store.heartbeat(self._holder.id, self._holder.about(), progress[:_TASKS_A_BEAT])
                     if not (progress := progress[_TASKS_A_BEAT:]):
@@ -105,7 +133,7 @@ class Lease:
                 log.warning("Redis has lost its data; publishing the settings again")
                 with suppress(DispatchError):
                     await self._store.configure(lambda config: config or self._live.config)
-            except DispatchError as error:
+            except Exception as error:  # if this thread ended, nothing would stop the tasks when the lease does
                 log.warning("cannot renew the lease", reason=str(error))
             await pause_before_retry()
 

@@ -9,6 +9,7 @@ import secrets
 import socket
 from collections.abc import Awaitable, Coroutine
 from contextlib import AsyncExitStack, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +70,8 @@ async def run_worker(
             )
 
         lease = Lease(store, live, Holder(worker_id, about, worker.runs, worker.lease_lost, worker.lease_renewed))
-        lease.start()
         exits.push_async_callback(lease.stop)
+        await lease.start()
 
         def settings_changed() -> None:
             lease.renew_now()  # leaseMs may be shorter now
@@ -83,7 +84,7 @@ async def run_worker(
         if role.ignored_keys:
             log.info("role keys passed over", keys=", ".join(role.ignored_keys))
         services = [worker.main(), live.follow(), tidy_as_tasks_end(store, live, host.workspace, ended)]
-        await with_services(_work_until(stop, worker, grace), services)
+        await with_services(_work_until(stop, worker, grace), [*services, _publish_tools(host, lease)])
     log.info("worker stopped", worker=worker_id)
 
 
@@ -93,8 +94,15 @@ async def _work_until(stop: asyncio.Event, worker: TaskWorker, grace: float) -> 
         log.info("worker stopping", tasks=len(worker.attempts), grace_seconds=grace)
         await worker.drain(grace)
     finally:
-        await worker.drain(0)
-        await worker.until_idle(_HAND_BACK_SECONDS)
+        await worker.hand_back(_HAND_BACK_SECONDS)
+
+
+async def _publish_tools(host: Host, lease: Lease) -> None:
+    """Beside the work, since the role's MCP servers can take a minute to start."""
+    module = await asyncio.to_thread(import_module, "workers.toolbox.catalogue")
+    host.tools = await module.catalogue(host.role, host.servers)
+    lease.renew_now()
+    await asyncio.Future()  # a service that returned would end the worker
 
 
 async def with_services(main: Awaitable[object], services: list[Coroutine[Any, Any, None]]) -> None:

@@ -18,8 +18,20 @@ log = structlog.get_logger()
 async def delete_orphans(store: Store, live: LiveSettings, workspace: Path) -> None:
     sidecars = Sidecars(workspace)
     old = await asyncio.to_thread(sidecars.older_than, live.settings.orphan_retention_ms / 1000)
-    for name in await store.orphans([path.name for path in old]):
-        await asyncio.to_thread((sidecars.folder / name).unlink, missing_ok=True)
+    if names := await store.orphans([path.name for path in old]):
+        await asyncio.to_thread(_delete, sidecars.folder, names)
+
+
+def _delete(folder: Path, names: list[str]) -> None:
+    """A file that cannot be deleted must not shield those after it."""
+    failure = None
+    for name in names:
+        try:
+            (folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            failure = error
+    if failure:
+        raise failure
 
 
 async def tidy_as_tasks_end(store: Store, live: LiveSettings, workspace: Path, ended: asyncio.Event) -> None:

@@ -6,6 +6,7 @@ It is no arq cron, because that stops on a full or lost Redis, which is when the
 from __future__ import annotations
 
 import asyncio
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -32,7 +33,7 @@ class Chores:
     workspace: Path | None
 
     async def recover_leases(self) -> None:
-        while (await self.store.heartbeat(None)).next_check_ms == 0:
+        while (await self.store.heartbeat(None, socket.gethostname())).next_check_ms == 0:
             pass
 
     async def expire_waiters(self) -> None:
@@ -82,6 +83,8 @@ async def run_sweeper(url: str, namespace: str, *, stop: asyncio.Event, workspac
 
 
 async def _sweep(store: Store, workspace: Path | None) -> None:
+    if not await store.settings():
+        log.info("waiting for a worker, or `dispatcher config apply`, to publish the settings")
     with store.signals.watch("fleet") as watch:
         while not (stored := await store.settings()):
             await watch.changed()

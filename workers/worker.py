@@ -33,7 +33,7 @@ class TaskWorker(ArqWorker):
     def __init__(self, worker_id: str, host: Host, runners: Runners) -> None:
         super().__init__(self._run_task, host.client.store.keys.jobs)
         self.id = worker_id
-        self.attempts: dict[str, Attempt] = {}  # by arq job id, until Redis has the outcome
+        self.attempts: dict[str, Attempt] = {}  # by job id and token, until Redis has the outcome
         self.on_end: Callable[[], None] = lambda: None
         self._reported = asyncio.Event()
         self._host = host
@@ -83,16 +83,21 @@ class TaskWorker(ArqWorker):
             attempt.watch()
 
     async def drain(self, grace: float) -> None:
-        """Claims nothing more, gives the tasks `grace` seconds to end, and then stops the rest for handing back."""
+        """Claims nothing more, and gives the tasks `grace` seconds to end."""
         self._draining = True
         for run in self.runs():
             if run.is_batch:  # another worker can take over at no cost
                 run.stop("hand_back")
-        await self.until_idle(grace)
+        await self._until_idle(grace)
+
+    async def hand_back(self, seconds: float) -> None:
+        """Stops every task, and gives them `seconds` to clean up and be reported."""
+        self._draining = True
         for run in self.runs():
             run.stop("hand_back", abandon=True)
+        await self._until_idle(seconds)
 
-    async def until_idle(self, seconds: float) -> None:
+    async def _until_idle(self, seconds: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while self.attempts:
@@ -135,14 +140,15 @@ class TaskWorker(ArqWorker):
             self._start(job)
 
     def _start(self, job: Job) -> None:
-        run = Run(self._host, job)
-        self.attempts[job.id] = Attempt(run, self._runners)
+        # A Redis that has lost its last writes offers a job again, perhaps to the worker that still runs it.
+        job_id, run = f"{job.id}:{job.claim.token}", Run(self._host, job)
+        self.attempts[job_id] = Attempt(run, self._runners)
         if run.is_batch:
             run.parking.leave_worker()
         if not self._claiming():
             run.stop("hand_back")
-        self.tasks[job.id] = task = asyncio.create_task(self.run_claimed(job.id, job.text, job.now))
-        task.add_done_callback(partial(self._after_job, job.id))
+        self.tasks[job_id] = task = asyncio.create_task(self.run_claimed(job_id, job.text, job.now))
+        task.add_done_callback(partial(self._after_job, job_id))
 
     async def _run_task(self, arq_context: dict[str, Any], task_id: str) -> None:
         job_id = arq_context["job_id"]

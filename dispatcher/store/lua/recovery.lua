@@ -38,7 +38,24 @@ local function recover()
   return expires_at and math.max(expires_at - now, 0) or config.leaseMs
 end
 
--- `progress` lists {id, token, activity} for the tasks that have made some. With no `worker`, the caller is a sweeper.
+-- host -> until when, for each host that has a live sweeper.
+local function sweepers()
+  local hosts = cjson.decode(records.get('pulse').sweepers or '{}')
+  for host, alive_until in pairs(hosts) do
+    if alive_until <= now then hosts[host] = nil end
+  end
+  return hosts
+end
+
+function leases.sweeper_hosts()
+  local hosts = {}
+  for host in pairs(sweepers()) do hosts[#hosts + 1] = host end
+  table.sort(hosts)
+  return hosts
+end
+
+-- `progress` lists {id, token, activity} for the tasks that have made some. With no `worker`, the caller is a sweeper,
+-- and `about` is its host.
 define_json('heartbeat', ACCEPTED, function(a)
   local known = true
   if a.worker then
@@ -46,6 +63,9 @@ define_json('heartbeat', ACCEPTED, function(a)
     leases.renew(a.worker)
     records.get('worker', a.worker).about = a.about
   else
+    local hosts = sweepers()
+    hosts[a.about or ''] = now + config.leaseMs
+    records.get('pulse').sweepers = cjson.encode(hosts)
     records.get('pulse').sweeper_until = now + config.leaseMs
   end
   for _, entry in ipairs(a.progress or {}) do
