@@ -1,0 +1,106 @@
+import json
+
+import pytest
+
+from dispatcher import ClaimLostError
+from dispatcher.store.working import Outcome, Spend
+
+
+async def test_a_grant_is_an_arq_job_in_json_whose_id_is_never_used_again(stage):
+    await stage.add("t")
+    await stage.store.heartbeat("w")
+    (first,) = await stage.exchange([], room=1)
+    assert json.loads(stage.redis.get(f"arq:job:{first.id}"))["a"] == ["t"]
+    (second,) = await stage.exchange([Outcome(first.claim)], room=1)
+    assert first.id != second.id
+    assert stage.redis.keys("arq:*") == [f"arq:job:{second.id}"]
+    assert second.id.startswith("dispatch:")
+
+
+async def test_an_exchange_that_is_sent_again_gives_the_same_claims_and_one_end(stage):
+    for name in "abc":
+        await stage.add(name)
+    await stage.claim(1)
+    call = ("w", 100, "nonce", [Outcome(stage.claims["a"], "completed")], 1)
+    first, again = await stage.store.exchange(*call), await stage.store.exchange(*call)
+    assert [job.claim for job in again] == [job.claim for job in first]
+    assert [job.task.id for job in again] == ["b"]
+    assert await stage.store.exchange("w", 99, "overtaken", [], 1) == []
+    assert [notice.task_id for notice in await stage.notices()] == ["a"]
+
+
+async def test_a_worker_with_no_lease_claims_nothing(stage):
+    await stage.add("t")
+    assert await stage.exchange([], room=1, worker="stranger") == []
+
+
+async def test_every_write_with_a_stale_token_is_refused(stage):
+    await stage.add("t")
+    await stage.claim()
+    stale, store = stage.claims["t"], stage.store
+    await stage.lose()
+    await stage.claim(worker="successor")
+    for write in (
+        lambda: store.park(stale),
+        lambda: store.resume(stale),
+        lambda: store.reserve(stale, 1, Spend(cost=1)),
+        lambda: store.settle(stale, 1, Spend(cost=1), None, None),
+        lambda: store.report_usage(stale, Spend(cost=1)),
+        lambda: store.checkpoint(stale, {"checkpoint": "1"}),
+        lambda: store.store_output(stale, "x" * 20_000, None),
+        lambda: store.submit(stale, {"task_id": "child", "subagent": "a", "prompt": ""}),
+        lambda: store.send("t", "hello", "m1", stale),
+    ):
+        with pytest.raises(ClaimLostError):
+            await write()
+    await store.time_out(stale, "stale", "too slow")
+    await stage.exchange([Outcome(stale, "completed", output={"result": "stale", "chars": 5})])
+    assert await stage.states("t") == ["running"]
+    await stage.finish("t", text="fresh")
+    assert (await stage.client.output("t")).text == "fresh"
+
+
+async def test_no_reply_to_a_producer_shows_the_token(stage):
+    await stage.add("t")
+    await stage.claim()
+    replies = [stage.redis.fcall(f"dispatch_{name}", 1, "dispatch", "t") for name in ("get", "describe", "cancel")]
+    assert stage.claims["t"].token not in "".join(replies)
+
+
+async def test_a_cancelled_task_keeps_its_slot_until_its_worker_lets_go(stage):
+    await stage.set(maxConcurrent=1)
+    await stage.add("t")
+    await stage.add("next")
+    await stage.claim()
+    await stage.store.cancel("t")
+    assert (await stage.states("t"), stage.slots()) == (["cancelled"], {"t"})
+    await stage.finish("t", text="so far")
+    assert (await stage.states("t"), stage.slots()) == (["cancelled"], {"next"})
+    assert (await stage.client.output("t")).text == "so far"
+    assert [notice.state for notice in await stage.notices()] == ["cancelled"]
+
+
+async def test_lost_workers_use_up_attempts_and_handing_back_does_not(stage):
+    await stage.set(maxAttempts=2)
+    await stage.add("t")
+    for _ in range(3):
+        await stage.claim()
+        await stage.finish("t", state=None)
+    for state in ("pending", "error"):
+        assert await stage.claim() == ["t"]
+        await stage.lose()
+        assert await stage.states("t") == [state]
+    task = await stage.client.get("t")
+    assert (task.error.code, task.attempts) == ("worker_lost", 2)
+
+
+async def test_a_long_result_sent_twice_or_half_sent_by_a_lost_worker_is_stored_once(stage):
+    text = "".join(f"{number}é😀" for number in range(60_000))
+    await stage.add("t")
+    await stage.claim()
+    await stage.store.store_output(stage.claims["t"], "lost" * 10_000, None)
+    await stage.lose()
+    await stage.claim()
+    await stage.store.store_output(stage.claims["t"], text, None)
+    await stage.finish("t", text=text)
+    assert await stage.client.result(await stage.client.get("t")) == text
