@@ -6,9 +6,9 @@ import { count } from "./words.js";
 
 const GROUPS = {
   "Slots and queue": {
-    maxConcurrent: "Slots a model",
+    maxConcurrent: "Slots per model",
     syncReservedSlots: "Reserved for sync",
-    maxActivePerParent: "Slots a parent",
+    maxActivePerParent: "Slots per parent",
     maxQueueDepth: "Queue depth",
   },
   "Request budget": {
@@ -23,7 +23,12 @@ const GROUPS = {
   Teams: { maxMembers: "Members", maxConcurrentMembers: "Working at once" },
   Supervision: { superviseEnabled: "Supervise children", superviseIntervalSeconds: "Interval (seconds)" },
 };
-const MODEL_LIMITS = { ...GROUPS["Slots and queue"], maxConcurrent: "Slots", requestsPerMinute: "Calls a minute", tokensPerMinute: "Tokens a minute" };
+const MODEL_LIMITS = {
+  ...GROUPS["Slots and queue"],
+  maxConcurrent: "Slots",
+  requestsPerMinute: "Calls per minute",
+  tokensPerMinute: "Tokens per minute",
+};
 
 const form = byId("settings");
 const edits = new Map();
@@ -102,13 +107,15 @@ function field(key, label) {
   const fault = refusal?.key === key && refusal.message;
   const id = `setting-${encodeURIComponent(key)}`;
   const common = { id, name: key, "aria-invalid": fault && "true", "aria-describedby": `${id}-${fault ? "fault" : "source"}` };
-  return h("div.field", { key, class: edits.has(key) && "edited" },
+  const exempt = config.models.filter((model) => inForce(`models.${model}.${key}`).value !== null);
+  return h("div.field", { key, class: edits.has(key) && "edited", "data-wide": /(Model|Provider|Effort|Tools)$/.test(key) },
     h("label", { for: id, title: `${key}: ${config.help[key] ?? config.help[`models.${key.split(".").at(-1)}`]}` }, label),
     control(key, common),
     source === "live"
       ? h("button.source.live", { id: `${id}-source`, type: "button", title: `Unset ${key}`, onclick: () => save({ [key]: null }, "Unset.") }, source)
       : h("span.source", { id: `${id}-source`, class: source }, source === "environment" ? "env" : source),
-    fault && h("p.fault.bad", { id: `${id}-fault`, role: "alert" }, fault));
+    exempt.length > 0 && h("p.aside.muted", { title: exempt.join("\n") }, `Overridden for ${count(exempt.length, "model")}, below`),
+    fault && h("p.aside.bad", { id: `${id}-fault`, role: "alert" }, fault));
 }
 
 function control(key, common) {
@@ -137,10 +144,10 @@ function toolList() {
     if (denied(tool) !== deny) edit(into, [...new Set([...names(into), tool.name])]);
   }
 
-  const sources = `deniedTools: ${inForce("deniedTools").source}, allowedTools: ${inForce("allowedTools").source}`;
+  const sources = [...new Set([inForce("deniedTools").source, inForce("allowedTools").source])].join(", ");
   return h("fieldset.tools", { disabled: !shown("plannerOnly") },
     h("legend", "Tools denied to the planner ", h("span.source", sources)),
-    config.tools.length === 0 && h("p.muted", "The list comes from the live workers, and there is none."),
+    config.tools.length === 0 && h("p.muted", "No live worker has published its tools."),
     config.tools.map((tool) =>
       h("label", { key: tool.name },
         h("input", { type: "checkbox", checked: denied(tool), onchange: (event) => toggle(tool, event.target.checked) }),

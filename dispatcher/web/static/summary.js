@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { REASONS, compact, count, dollars, duration, isLimit, joined, number, sum } from "./words.js";
 
-const WINDOW_MS = 30_000; // each point of a chart is an average over this long
+const WINDOW_MS = 20_000; // each point of a chart is an average over this long
 const LEAST_SPAN_MS = 60_000;
 const WIDTH = 300;
 const HEIGHT = 60;
@@ -13,14 +13,15 @@ export function summary(fleet, history) {
   const slots = sum(status.pools, (pool) => pool.max_concurrent);
   const running = Math.max(sum(status.pools, (pool) => pool.active) - status.unclaimed, 0);
   const waits = waiting(fleet);
-  const reasons = [...waits].sort((a, b) => b[1] - a[1]).map(([why, tasks]) => `${REASONS[why]} ${number(tasks)}`);
+  const waiters = sum([...waits.values()], Number);
+  const reasons = [...waits].sort((a, b) => b[1] - a[1]).map(([why, tasks]) => `${REASONS[why]} (${number(tasks)})`);
   return [
     tile("Running", number(running), isLimit(slots) && `of ${count(slots, "slot")}`,
       joined(`${number(totals.completed)} completed`, `${number(totals.failed)} failed`, `${number(totals.cancelled)} cancelled`),
-      chart("Throughput", history, (a, b) => perMs(a, b, "completed") * 60_000, (rate) => `${compact(rate)} tasks/min`)),
-    tile("Waiting", number(sum([...waits.values()], Number)), "to start",
+      chart("Throughput", history, (a, b) => perMs(a, b, "completed") * 60_000, (rate) => `${rate < 10 ? compact(rate) : number(rate)} tasks/min`)),
+    tile("Waiting", number(waiters), waiters === 1 ? "task" : "tasks",
       joined(...reasons) || "Nothing is held up",
-      chart("Waiting time", history, (a, b) => (b.waited_ms - a.waited_ms) / (b.started - a.started) || 0, duration)),
+      chart("Waiting time", history, (a, b) => (b.waited_ms - a.waited_ms) / (b.started - a.started) || 0, meanWait)),
     tile("Spent", dollars(totals.cost), "in all",
       joined(`${compact(totals.input_tokens)} tokens in`, `${compact(totals.output_tokens)} out`),
       chart("Cost", history, (a, b) => perMs(a, b, "cost") * 3_600_000, (rate) => `${dollars(rate)}/h`)),
@@ -33,19 +34,18 @@ export function queueReason(pool) {
   return full ? "model_full" : "parent_cap";
 }
 
-// Queues are counted whole. Tasks that stand in no queue are counted where the page shows them.
+// Queues are counted whole. Of the tasks that wait outside a queue, only those in the sample are known.
 function waiting({ status, tasks }) {
   const waits = new Map();
   const add = (why, more) => more > 0 && waits.set(why, (waits.get(why) ?? 0) + more);
   for (const pool of status.pools) add(queueReason(pool), pool.waiting);
   add(status.workers.length > 0 ? "worker" : "no_worker", status.unclaimed);
-  const counted = ["model_full", "parent_cap", "worker", "no_worker"];
-  for (const task of tasks) {
-    if (task.state === "pending" && task.waiting_on && !counted.includes(task.waiting_on)) add(task.waiting_on, 1);
-  }
+  const passedOver = [null, "children", "model_full", "parent_cap", "worker", "no_worker"];
+  for (const task of tasks) if (!passedOver.includes(task.waiting_on)) add(task.waiting_on, 1);
   return waits;
 }
 
+const meanWait = (ms) => (ms >= 1000 && ms < 10_000 ? `${(ms / 1000).toFixed(1)} s` : duration(ms));
 const perMs = (a, b, field) => (b[field] - a[field]) / (b.at - a.at || 1);
 
 function tile(name, figure, unit, detail, plot) {

@@ -105,7 +105,7 @@ function facts(task) {
     Spent: joined(dollars(usage.cost), `${number(usage.input_tokens)} tokens in`, `${number(usage.output_tokens)} out`),
   };
   return [
-    h("p.state", pill(task.state), " ", h("span", task.waiting_on && "Waiting on: ", remark(task))),
+    h("p.state", pill(task.state), " ", h("span", remark(task))),
     h("dl", Object.entries(rows).map(([name, value]) => (value ? [h("dt", name), h("dd", value)] : null))),
   ];
 }
