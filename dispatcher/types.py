@@ -189,6 +189,7 @@ class Status:
     sweeper: bool
     unclaimed: int  # tasks that have a slot and no worker yet
     tasks: int  # live and retained
+    sweepers: list[str] = field(default_factory=list)  # the hosts of the live ones
 
 
 @dataclass(frozen=True, slots=True)

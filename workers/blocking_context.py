@@ -68,5 +68,7 @@ class BlockingContext(Blocking[Context]):
     wait = blocking(Context.wait)
     output = blocking(Context.output)
     run = blocking(Context.run)
+    orchestrate = blocking(Context.orchestrate)
+    start_batch = blocking(Context.start_batch)
     cancel = blocking(Context.cancel)
     send = blocking(Context.send)

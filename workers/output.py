@@ -11,6 +11,7 @@ from dispatcher.errors import TaskFailedError
 from dispatcher.limits import MAX_OUTPUT_BYTES, MIB, PAGE_CHARS
 from dispatcher.results.fence import extract_result
 from dispatcher.results.sidecar import Sidecars
+from dispatcher.results.stamp import file_stamp
 
 if TYPE_CHECKING:
     from workers.run import Run
@@ -50,7 +51,8 @@ async def store_output(run: Run, text: str, fenced: str | None) -> dict[str, Any
         try:
             async with asyncio.timeout(run.host.live.settings.materialize_timeout_ms / 1000):
                 file = await asyncio.to_thread(Sidecars(run.host.workspace).write, run.task.id, result)
-            stored |= {"file": str(file), "bytes": file.stat().st_size}
+            if stamp := file_stamp(file):
+                stored |= {"file": str(file), "stamp": stamp}
         except OSError as error:
             log.warning("the result is in Redis, but has no file", reason=str(error) or "materializeTimeoutMs passed")
     return stored

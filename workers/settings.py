@@ -7,10 +7,9 @@ from collections.abc import Callable
 import structlog
 
 from dispatcher.config import FleetConfig, Role, Settings
-from dispatcher.errors import ConfigError
+from dispatcher.errors import ConfigError, DispatchError
 from dispatcher.store import Store
 from dispatcher.store.operating import StoredConfig
-from dispatcher.store.refusals import UnpublishedError
 
 log = structlog.get_logger()
 
@@ -37,11 +36,11 @@ class LiveSettings:
         with self._store.signals.watch("fleet") as watch:
             while True:
                 await watch.changed(self.settings.watchdog_interval_ms / 1000)
-                await self.refresh()
                 try:
+                    await self.refresh()
                     await self._store.tend()
-                except UnpublishedError:
-                    log.warning("Redis has no settings")
+                except DispatchError as error:
+                    log.warning("cannot follow the fleet", reason=str(error))
 
 
 async def join_fleet(store: Store, role: Role, worker: str) -> StoredConfig:

@@ -25,6 +25,7 @@ from dispatcher.errors import (
 )
 from dispatcher.limits import MAX_OUTPUT_BYTES, MAX_PROMPT_BYTES, MIB, PAGE_CHARS
 from dispatcher.notices import Notice, read_notice
+from dispatcher.results.stamp import file_stamp
 from dispatcher.schema import schema_text
 from dispatcher.store import Parent, Store
 from dispatcher.types import Claim, Input, Page, RequestUsage, Task, nanos
@@ -142,9 +143,7 @@ class TaskClient:
             task_id, -count if tail else min(offset, MAX_OUTPUT_BYTES), count, raw=raw, peek=peek
         )
         end = part.offset + len(part.text)
-        file = None
-        with suppress(OSError):
-            file = part.file if part.file and os.stat(part.file).st_size == part.file_bytes else None
+        file = part.file if part.file and file_stamp(part.file) == part.file_stamp else None
         return Page(part.text, part.total_chars, end if end < part.total_chars else None, part.had_fence, file)
 
     async def result(self, task: Task) -> str:

@@ -106,4 +106,4 @@ def status(reply: Reply) -> Status:
     pools = [PoolStatus(**pool) for pool in reply["pools"]]
     workers = [WorkerStatus(**worker | {"tools": tuple(worker.get("tools", ()))}) for worker in reply["workers"]]
     workers.sort(key=lambda worker: worker.id)
-    return Status(**{**reply, "pools": pools, "workers": workers})
+    return Status(**{**reply, "pools": pools, "workers": workers, "sweepers": list(reply.get("sweepers", ()))})

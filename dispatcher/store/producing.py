@@ -24,7 +24,7 @@ class Excerpt:
     total_chars: int
     had_fence: bool
     file: str | None
-    file_bytes: int | None
+    file_stamp: str | None
 
 
 class Producing(Functions):
@@ -79,7 +79,7 @@ class Producing(Functions):
             offset = page["offset"] + wanted
             count = min(count - wanted, page["total"] - offset)
         text = "".join(parts)
-        return Excerpt(text, head["offset"], head["total"], head["had_fence"], head.get("file"), head.get("bytes"))
+        return Excerpt(text, head["offset"], head["total"], head["had_fence"], head.get("file"), head.get("stamp"))
 
     async def inbox(self, parent: str, after: str | None) -> list[tuple[str, dict[str, str]]]:
         entries = await self._call("inbox", parent, *([after] if after else []))

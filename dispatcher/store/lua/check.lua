@@ -7,6 +7,14 @@ function check.namespace(keys)
   return keys[1]
 end
 
+-- A user who is refused a command in the middle of a function would leave its work half done.
+function check.permissions()
+  local may = redis.acl_check_cmd
+  if may and not (may('DEL', 'arq:job:' .. ns .. ':', key('task', '')) and may('PUBLISH', key('signal:fleet'), '')) then
+    refuse('CONFIG', 'this Redis user needs ~' .. ns .. ':* ~arq:job:' .. ns .. ':* and &' .. ns .. ':signal:*')
+  end
+end
+
 -- A null counts as absent.
 function check.object(text)
   if type(text) == 'string' and #text > 8 * MAX_PROMPT_BYTES then

@@ -49,7 +49,7 @@ local function report(outcome)
   local task = tasks.claimed(outcome.id, outcome.token)
   if not task then return end
   task.activity = outcome.activity or task.activity
-  if not outcome.state then return leases.take_back(task, false) end
+  if not outcome.state or not outputs.whole(task, outcome) then return leases.take_back(task, false) end
   leases.detach(task)
   outputs.store(task, outcome)
   task.mail_read = outcome.mail_read or task.mail_read

@@ -5,6 +5,12 @@ function outputs.delete(task)
   call('UNLINK', key('result', task.id), key('raw', task.id))
 end
 
+-- A failover can lose part of an upload that was acknowledged.
+function outputs.whole(task, outcome)
+  local function has(list, chars) return call('LLEN', key(list, task.id)) == math.ceil((chars or 0) / PAGE_CHARS) end
+  return not outcome.uploaded or (has('result', outcome.chars) and has('raw', outcome.raw_chars))
+end
+
 -- A short output comes with the outcome; a long one has been uploaded.
 function outputs.store(task, outcome)
   if not outcome.uploaded then
@@ -13,7 +19,7 @@ function outputs.store(task, outcome)
     if outcome.raw then call('RPUSH', key('raw', task.id), outcome.raw) end
   end
   task.chars, task.raw_chars, task.uploading = outcome.chars, outcome.raw_chars, nil
-  task.file, task.bytes = outcome.file, outcome.bytes
+  task.file, task.stamp = outcome.file, outcome.stamp
   if task.file then call('SADD', key('sidecars'), task.file:match('[^/]*$')) end
 end
 
@@ -45,7 +51,7 @@ define_json('read', ACCEPTED, function(a)
   local task = ended_task(a.id)
   if not a.peek then retention.mark_read(task) end
   local page = read_chunks(task, a.raw, a.offset, a.count)
-  page.had_fence, page.file, page.bytes = task.raw_chars ~= nil, task.file, task.bytes
+  page.had_fence, page.file, page.stamp = task.raw_chars ~= nil, task.file, task.stamp
   return page
 end)
 

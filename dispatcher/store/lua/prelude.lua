@@ -91,6 +91,7 @@ local NEW, ACCEPTED, READ = {}, { 'allow-oom' }, { 'no-writes' }
 local function define(name, flags, body, works_unconfigured)
   local function run(keys, args)
     ns = check.namespace(keys)
+    if flags ~= READ then check.permissions() end
     settings.load(works_unconfigured)
     return body(unpack(args))
   end

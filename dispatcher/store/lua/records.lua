@@ -5,7 +5,7 @@ local NUMBERS
 local function number_fields()
   NUMBERS = {}
   for field in ([[
-    active_at attempts blockers bytes call calls cancelled_upto chars cost created_at depth done ended_at expires_at
+    active_at attempts blockers call calls cancelled_upto chars cost created_at depth done ended_at expires_at
     failed gap_ms inbox_read input_tokens item joined live mail_read next_at open order output_tokens paused_until
     pins priority progress_at raw_chars read_at refs reports run seq sessions stage started_at supervised_at
     sweeper_until timeout_ms total ttl_ms limit_sessions
