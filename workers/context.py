@@ -37,6 +37,8 @@ class Context:
         self.session = run.task.session
         self.attempt = run.task.attempts
         self.inputs = run.inputs
+        self.team = run.task.team
+        self.member = run.task.member
 
     @property
     def cwd(self) -> Path:
@@ -134,12 +136,18 @@ class Context:
         return await self._client.batch(batch.id)
 
     async def _wait_or_cancel(self, child: Task) -> Task:
+        # Shielded so that the child is cancelled first: leaving the wait takes a slot, and the child may hold the last.
+        waiting = asyncio.ensure_future(self.wait(child))
         try:
-            return await self.wait(child)
+            return await asyncio.shield(waiting)
         except asyncio.CancelledError:
-            # The handler gave up on the child. If instead this task is being handed back, its retry needs the child.
-            if not self._run.stopped:
-                await self._run.store.cancel(child.id)
+            try:
+                # The handler gave up on the child. If instead this task is handed back, its retry needs the child.
+                if not self._run.stopped:
+                    await self._run.store.cancel(child.id)
+            finally:
+                waiting.cancel()
+            await asyncio.wait([waiting])
             raise
 
     async def cancel(self, task_id: str) -> Task:
@@ -148,6 +156,13 @@ class Context:
 
     async def send(self, task_id: str, text: str) -> Task:
         return await self._client.send(task_id, text, sender=self._run.claim, message_id=self.child_id(task_id, text))
+
+    async def tell(self, member: str, text: str) -> None:
+        """For a member of a team: sends a message to another member, or to "captain"."""
+        if self.team is None:
+            raise InvalidInputError("this task belongs to no team")
+        team = await self._client.team(self.team, parent=self._run.claim)
+        await team.send(member, text, message_id=self.child_id(self.team, member, text))
 
     def child_id(self, *content: object) -> str:
         """An id that follows from this task, the content, and how often this attempt has asked for that content."""
