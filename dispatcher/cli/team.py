@@ -9,7 +9,17 @@ import typer
 from dispatcher.cli.connect import connect
 from dispatcher.cli.frame import Options, command
 from dispatcher.cli.printing import note, print_json, table, warn_of_no_worker
-from dispatcher.cli.producer import Cwd, Inputs, Prompt, Schema, StaleAfter, Subagent, _print_task, _schema, _text
+from dispatcher.cli.producer import (
+    Cwd,
+    Inputs,
+    Prompt,
+    Schema,
+    StaleAfter,
+    Subagent,
+    print_task,
+    read_schema,
+    read_text,
+)
 from dispatcher.cli.wording import outcome, shorten
 from dispatcher.errors import InvalidInputError
 from dispatcher.limits import MAX_ID_CHARS, MAX_MESSAGE_BYTES, MAX_PROMPT_BYTES
@@ -74,7 +84,7 @@ async def assign(
     priority: Annotated[int, typer.Option(metavar="N", help="The lowest starts first.")] = 0,
 ) -> None:
     """Put a task on the board and print its id."""
-    prompt, result_schema = _text("the prompt", prompt, MAX_PROMPT_BYTES), _schema(schema)
+    prompt, result_schema = read_text("the prompt", prompt, MAX_PROMPT_BYTES), read_schema(schema)
     async with connect(options) as client:
         task = await (await client.team(name)).assign(
             prompt,
@@ -88,7 +98,7 @@ async def assign(
             description=description,
             priority=priority,
         )
-    _print_task(options, task, task.id)
+    print_task(options, task, task.id)
     if task.waiting_on == "no_worker":
         warn_of_no_worker()
 
@@ -102,12 +112,12 @@ async def send(
     message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The text; - reads it from stdin.")],
 ) -> None:
     """Give a message to a member, waking it if it is idle; print the id of the task that gets it."""
-    message = _text("the message", message, MAX_MESSAGE_BYTES)
+    message = read_text("the message", message, MAX_MESSAGE_BYTES)
     async with connect(options) as client:
         team = await client.team(name)
         task = await team.send(member, message)
     if task:
-        _print_task(options, task, task.id)
+        print_task(options, task, task.id)
     elif options.json:
         print_json(None)
     else:

@@ -165,13 +165,13 @@ def member_line(task: Task) -> str:
         return ""
     return (
         f"You are {as_json(task.member)}, a member of the team {as_json(task.team)}. Your tasks come from its captain, "
-        "who gets your final answers. A message from another member says who wrote it. Never wait for a reply: end "
-        "your turn, and the reply will wake you."
+        "who alone gets your final answers. A message from another member says who wrote it; answer it with team_send. "
+        "Never wait for a reply: end your turn, and the reply will wake you."
     )
 
 
 async def _open(caller: Caller, name: str | None) -> Team:
-    name = name or (caller.task and caller.task.team)
+    name = name or (caller.task.team if caller.task else None)
     if not name:
         raise InvalidInputError("Name the team. team_status lists yours.")
     return await caller.client.team(name, parent=caller.parent)

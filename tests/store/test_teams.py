@@ -72,6 +72,7 @@ async def test_no_setting_lifts_the_fixed_limit_on_size(stage):
     [
         ({"ada": "a", "bob": "nobody"}, 'unknown subagent "nobody"; the role has: a, b'),
         ({"ada": "a", "Captain": "a"}, 'no member can be called "captain"'),
+        ({"ada": "@planner"}, "one of the role's subagents"),
         ([("ada", "a"), ("ada", "a")], 'names "ada" twice'),
         ({"ada": "a", "two\nlines": "a"}, "no control character"),
         (["ab"], "each name its subagent"),
@@ -79,6 +80,7 @@ async def test_no_setting_lifts_the_fixed_limit_on_size(stage):
     ],
 )
 async def test_a_bad_roster_makes_no_team(stage, members, problem):
+    await stage.set(top={"model": "m/a"})
     with pytest.raises(InvalidInputError, match=problem):
         await stage.client.create_team("audit", parent="p", members=members)
     assert await stage.client.teams() == []

@@ -121,9 +121,14 @@ end
 -- Saves a step atomically: the task's `checkpoint`, the history from entry `start` on, and how much mail that covers.
 define_json('checkpoint', ACCEPTED, function(a)
   local task = tasks.need_claim(a.id, a.token, true)
+  local history = key('history', sessions.id(task))
+  -- A failover has lost an earlier save. The task starts again from what is left, so that the history gets no hole.
+  if a.start and a.start > call('LLEN', history) then
+    leases.take_back(task, false)
+    refuse('CLAIM_LOST', 'task ' .. quote(task.id) .. ' starts again, since Redis has lost a part of its conversation')
+  end
   if a.checkpoint then tasks.set_payload(task, 'checkpoint', a.checkpoint) end
   if a.start then
-    local history = key('history', sessions.id(task))
     if a.start == 0 then call('UNLINK', history) else call('LTRIM', history, 0, a.start - 1) end
     for _, entry in ipairs(a.entries) do call('RPUSH', history, entry) end
   end
