@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from typing import Any
+from typing import Any, cast
 
 from mcp import types
 from mcp.server import Server, ServerRequestContext
@@ -115,5 +117,22 @@ def make_server(connection: Connection) -> Server[Any]:
 async def serve_stdio(connection: Connection) -> None:
     """Serves until the host closes stdin."""
     server = make_server(connection)
-    async with stdio_server() as (incoming, outgoing):
+    async with stdio_server(stdin=cast(Any, _stdin_lines())) as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+async def _stdin_lines() -> AsyncIterator[str]:
+    """The SDK's own reader cannot be cancelled, so that a signal would not end the server while stdin is open."""
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str]()
+
+    def read() -> None:
+        with suppress(RuntimeError), open(0, encoding="utf-8", errors="replace", closefd=False) as stdin:
+            try:
+                for line in stdin:
+                    loop.call_soon_threadsafe(lines.put_nowait, line)  # RuntimeError once the loop has closed
+            finally:
+                loop.call_soon_threadsafe(lines.put_nowait, "")
+
+    threading.Thread(target=read, name="stdin", daemon=True).start()
+    while line := await lines.get():
+        yield line

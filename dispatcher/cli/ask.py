@@ -1,0 +1,105 @@
+"""`dispatcher ask`: the role itself as a planner. It runs on a worker; this end shows it and carries its questions."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dispatcher import Dispatcher
+from dispatcher.cli.connect import connect
+from dispatcher.cli.frame import Options, command
+from dispatcher.cli.printing import note, print_json, print_result
+from dispatcher.cli.producer import Cwd, Inputs, Parent, Session
+from dispatcher.cli.wording import dollars
+from dispatcher.client.tasks import new_id
+from dispatcher.config import PLANNER
+from dispatcher.errors import DispatchError
+from dispatcher.limits import MAX_MESSAGE_BYTES
+from dispatcher.text import printable
+from dispatcher.types import Task
+
+if TYPE_CHECKING:
+    from dispatcher.cli.ask_view import TreeView
+
+NOBODY_THERE = "Nobody is here to answer. Go on with your best judgement, and say what you assumed."
+_GIVE_UP_SECONDS = 5
+
+
+@command
+async def ask(
+    options: Options,
+    goal: Annotated[str, typer.Argument(metavar="GOAL", help="What you want done.")],
+    parent: Parent = None,
+    inputs: Inputs = None,
+    session: Session = None,
+    cwd: Cwd = None,
+    max_cost: Annotated[float | None, typer.Option(min=0, metavar="USD", help="The budget of the whole run.")] = None,
+) -> None:
+    """Give a goal to the planner, which hands the work to subagents, and print its report."""
+    from dispatcher.cli.ask_view import TreeView
+    from dispatcher.tools.caller import first_of
+
+    task_id = new_id()
+    async with connect(options, start=True, needs=[PLANNER]) as client:
+        # A follow-up stays in its request, where the planner's tools can reach the earlier tasks.
+        request = parent or ((await client.get(session)).request if session else f"ask-{task_id}")
+        if max_cost is not None:
+            await client.set_budget(request, cost=max_cost)
+        try:
+            task = await client.dispatch(
+                PLANNER, goal, parent=request, task_id=task_id, inputs=inputs, session=session, cwd=cwd
+            )
+            async with TreeView(client, task_id) as view:
+                await first_of(client.wait(task_id), view.follow(), _answer(client, task, view), seconds=None)
+        except asyncio.CancelledError:
+            with suppress(DispatchError, TimeoutError):
+                async with asyncio.timeout(_GIVE_UP_SECONDS):
+                    await client.cancel(task_id)
+            raise
+        await _report(client, await client.get(task_id), options)
+
+
+async def _report(client: Dispatcher, task: Task, options: Options) -> None:
+    used = await client.usage(task.request)
+    if options.json:
+        result = None if task.error else await client.result(task)
+        print_json(asdict(task) | {"result": result, "request_usage": used})
+    else:
+        spent = f"{used.input_tokens:,} tokens in, {used.output_tokens:,} out, {dollars(used.cost)}"
+        note(f"Task {task.id}: {used.sessions:,} sessions, {spent}")
+    result = await client.result(task)
+    if not options.json:
+        print_result(result)
+
+
+async def _answer(client: Dispatcher, planner: Task, view: TreeView) -> None:
+    """Answers the planner's questions, one at a time, for as long as it runs."""
+    async for notice in client.notifications(planner.request):
+        if notice.kind == "question" and notice.task_id == planner.id:
+            with view.paused():
+                print(f"\n{printable(notice.message or '')}", file=sys.stderr)
+                answer = await _typed_line() if sys.stdin and sys.stdin.isatty() else None
+                if not answer:
+                    note("(No answer: the planner is told to use its judgement.)")
+            if not (await client.get(planner.id)).ended:  # or the answer would wake it
+                await client.send(planner.id, answer or NOBODY_THERE)
+            await notice.ack()
+
+
+async def _typed_line() -> str:
+    """Unlike `input`, it can be cancelled when the planner ends first."""
+    loop, typed, terminal = asyncio.get_running_loop(), asyncio.Event(), sys.stdin.fileno()
+    print("> ", end="", file=sys.stderr, flush=True)
+    loop.add_reader(terminal, typed.set)
+    try:
+        await typed.wait()
+    finally:
+        loop.remove_reader(terminal)
+        os.set_blocking(terminal, True)  # the loop unsets it, for stdout and the user's shell too
+    return os.read(terminal, MAX_MESSAGE_BYTES // 4).decode(errors="replace").strip()

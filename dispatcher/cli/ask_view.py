@@ -1,0 +1,120 @@
+"""The planner's tree while it runs: redrawn in place on a terminal, and a line for each change in a log."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from dispatcher import Dispatcher
+from dispatcher.cli.printing import note
+from dispatcher.cli.wording import dollars, duration, outcome, shorten
+from dispatcher.errors import UnavailableError
+from dispatcher.text import one_line
+from dispatcher.types import Task
+
+REFRESH_SECONDS = 0.5
+_CHILDREN_READ = 100
+_CHILD_ROWS = 10
+_COLOURS = {"running": "cyan", "completed": "green", "error": "red", "timeout": "red", "cancelled": "yellow"}
+
+
+class TreeView:
+    def __init__(self, client: Dispatcher, task_id: str) -> None:
+        self._client = client
+        self._task_id = task_id
+        self._console = Console(stderr=True)
+        self._live: Live | None = None
+        self._paused = False
+        self._logged: dict[str, bool] = {}  # whether each child had ended when it was last reported
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, failure: object, *_: object) -> None:
+        self._erase()
+        if not failure:
+            await self._draw(last=True)
+
+    async def follow(self) -> None:
+        while True:
+            with suppress(UnavailableError):  # the planner outlasts an outage, and so does its picture
+                await self._draw()
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leaves the terminal to a question."""
+        self._erase()
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def _erase(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    async def _draw(self, *, last: bool = False) -> None:
+        if not self._console.is_interactive:
+            await self._log_changes()
+            return
+        planner = await self._client.get(self._task_id)
+        lines = await self._branch(planner, "", "", max(self._console.height - 3, 1))
+        used = await self._client.usage(planner.request)
+        spent = Text(f"{used.input_tokens + used.output_tokens:,} tokens, {dollars(used.cost)}", "dim")
+        picture = Text("\n", no_wrap=True, overflow="ellipsis").join(lines if last else [*lines, spent])
+        if last:
+            self._console.print(picture, no_wrap=True, overflow="ellipsis")
+        elif not self._paused:
+            if not self._live:
+                self._live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+                self._live.start()
+            self._live.update(picture, refresh=True)
+
+    async def _branch(self, task: Task, own: str, below: str, room: int) -> list[Text]:
+        """At most `room` lines. Live children go before ended ones, and only a live task is opened."""
+        lines = [Text(own, "dim") + _line(task)]
+        if room < 2 or (task.ended and own):
+            return lines
+        children = await self._client.children(task.id, limit=_CHILDREN_READ)
+        wanted = sorted(children, key=lambda child: (child.ended, child.state == "pending", -child.sequence))
+        rows = min(_CHILD_ROWS, room - 1)
+        shown = sorted(wanted if len(wanted) <= rows else wanted[: rows - 1], key=lambda child: child.sequence)
+        if len(children) > len(shown):
+            lines.append(Text(f"{below}├─ …", "dim"))
+        for number, child in enumerate(shown, 1):
+            joint, rail = ("└─ ", "   ") if number == len(shown) else ("├─ ", "│  ")
+            lines += await self._branch(child, below + joint, below + rail, room - len(lines) - (len(shown) - number))
+        return lines
+
+    async def _log_changes(self) -> None:
+        for child in await self._client.children(self._task_id, limit=_CHILDREN_READ):
+            if self._logged.get(child.id) != child.ended and not self._paused:
+                self._logged[child.id] = child.ended
+                note(_line(child).plain)
+
+
+def _line(task: Task) -> Text:
+    state = shorten(outcome(task))
+    if task.items:
+        failed = f", {task.items.failed} failed" if task.items.failed else ""
+        state += f", {task.items.done}/{task.items.total} done{failed}"
+    took = task.started_at and duration((task.ended_at or int(time.time() * 1000)) - task.started_at)
+    doing = task.activity and not task.ended and (task.activity.last_output or task.activity.last_tool)
+    parts = [
+        ((task.subagent or task.member or "task").removeprefix("@"), "bold"),
+        (shorten(task.description or task.prompt, 40), ""),
+        (state, _COLOURS.get(task.state, "")),
+        (took, "dim"),
+        (doing and shorten(doing[-60:]), "dim"),
+    ]
+    return Text("  ").join(Text(one_line(text), style) for text, style in parts if text)
