@@ -72,3 +72,4 @@ class BlockingContext(Blocking[Context]):
     start_batch = blocking(Context.start_batch)
     cancel = blocking(Context.cancel)
     send = blocking(Context.send)
+    tell = blocking(Context.tell)
