@@ -84,11 +84,12 @@ async def test_old_work_of_every_kind_stays_in_view_behind_a_flood_of_new_tasks(
     subagents = [*STOCK, {"name": "nest", "handler": "handlers.py:nest"}]
     fleet.role(subagents, handlers=NEST, maxConcurrent=1, maxQueueDepth=1000)
     await fleet.worker()
+    await fleet.client.wait((await fleet.client.dispatch("fail", "", parent="broken", task_id="failed")).id)
     await fleet.client.dispatch("nest", "gate", parent="old", task_id="root", description="d" * 4000)
     await fleet.told("started")
     await fleet.client.dispatch("echo", "", parent="old", task_id="next")
     await fleet.client.dispatch("echo", "", parent="old", task_id="held", after=["root"])
-    await fill(fleet, 300, 3)
+    await fill(fleet, 300, 10)
     await fleet.client.dispatch("echo", "", parent="other", task_id="gone")
     await fleet.client.cancel("gone")
 
@@ -97,9 +98,9 @@ async def test_old_work_of_every_kind_stays_in_view_behind_a_flood_of_new_tasks(
     tasks = {task["id"]: task for task in view["tasks"]}
     seen = [tasks[name]["waiting_on"] or tasks[name]["state"] for name in ("root", "child", "next", "held", "gone")]
     assert seen == ["children", "running", "model_full", "dependency", "cancelled"]
-    assert len(tasks) < 50 and len(tasks["root"]["description"]) == 200
+    assert tasks["failed"]["error"] and len(tasks) < 100 and len(tasks["root"]["description"]) == 200
     live = [(request["parent"], request["live_tasks"]) for request in view["requests"]]
-    assert live == [("old", 4), ("r00000", 100), ("r00001", 100), ("r00002", 100), ("other", 0)]
+    assert live == [("old", 4), *((f"r{n:05}", 30) for n in range(10)), ("other", 0), ("broken", 0)]
 
 
 async def test_the_feed_tells_of_transitions_settings_and_a_lost_redis(fleet, http):

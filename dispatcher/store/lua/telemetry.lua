@@ -1,9 +1,13 @@
 -- The capped log of transitions, and the fleet's counters. No counter's name holds a task or parent id.
 
-local EVENTS_KEPT = 1000
+local EVENTS_KEPT, FAILURES_KEPT = 1000, 5
 
 function telemetry.event(kind, task)
   call('XADD', key('events'), 'MAXLEN', '~', EVENTS_KEPT, '*', 'event', kind, 'task', task.id, 'parent', task.parent)
+  if kind == 'error' or kind == 'timeout' then -- on a busy fleet the log forgets these before anyone has looked
+    call('LPUSH', key('events:failed'), task.id)
+    call('LTRIM', key('events:failed'), 0, FAILURES_KEPT - 1)
+  end
 end
 
 function telemetry.count(name, model, label, amount)

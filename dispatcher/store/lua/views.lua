@@ -15,7 +15,8 @@ end
 
 define('status', READ, function()
   local view = { namespace = ns, now = now, pools = {}, workers = {}, unclaimed = jobs.count() }
-  view.sweeper, view.tasks = (records.get('pulse').sweeper_until or 0) > now, call('ZCARD', key('tasks'))
+  view.sweepers, view.tasks = leases.sweeper_hosts(), call('ZCARD', key('tasks'))
+  view.sweeper = view.sweepers[1] ~= nil
   local models = {}
   for _, model in ipairs(call('SMEMBERS', key('models'))) do models[model] = true end
   for _, route in pairs(config.routes) do
@@ -119,9 +120,11 @@ define('glance', READ, function()
   for _, request in ipairs(call('ZREVRANGE', key('requests'), 0, SHOWN.requests - 1)) do
     view.requests[request] = true
     show(view, call('ZRANGE', key('live', request), 0, SHOWN.of_request - 1), SHOWN.of_request)
+    show(view, call('ZRANGE', key('roots', request), -2, -1), 2)
   end
   show(view, call('ZREVRANGE', key('tasks'), 0, SHOWN.newest - 1), SHOWN.newest)
   show(view, ended_lately(), SHOWN.ended)
+  show(view, call('LRANGE', key('events:failed'), 0, -1), SHOWN.ended)
   local requests = {}
   for request in pairs(view.requests) do requests[#requests + 1] = budgets.describe(request) end
   return { tasks = view.tasks, requests = requests }

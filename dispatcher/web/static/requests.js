@@ -12,6 +12,8 @@ const BUDGETS = {
 const WAITING_SHOWN = 3; // of one parent, for one reason
 const ENDED_SHOWN = 3;
 
+const failed = (task) => task.state === "error" || task.state === "timeout";
+
 export function requests(fleet, subagent = "SUBAGENT") {
   if (fleet.requests.length === 0) {
     return h("div.empty.roomy",
@@ -36,7 +38,8 @@ export function requests(fleet, subagent = "SUBAGENT") {
 
 export function taskRow(task, now, depth = 0) {
   const said = remark(task);
-  const tone = task.waiting_on && task.waiting_on !== "children" ? "warn" : task.error && task.state !== "cancelled" ? "bad" : "muted";
+  const heldUp = task.waiting_on && task.waiting_on !== "children";
+  const tone = heldUp ? "warn" : failed(task) ? "bad" : "muted";
   return h("a.task", { href: link(task.id), "--depth": Math.min(depth, 6), class: depth > 0 && "nested" },
     pill(task.state),
     h("span.what.clip", h("span.who", task.member ?? task.subagent?.replace("@", "") ?? "board"), " ", h("bdi", title(task))),
@@ -45,7 +48,7 @@ export function taskRow(task, now, depth = 0) {
     h("span.cost", task.usage.cost > 0 && dollars(task.usage.cost)));
 }
 
-// Depth first. Every task under way is shown, but only the first few that wait and the last few that ended.
+// Depth first. Every task under way is shown, but only a few of those that wait or have ended, failures first.
 function tree(tasks) {
   const ids = new Set(tasks.map((task) => task.id));
   const children = Map.groupBy(tasks, (task) => (task.nested && ids.has(task.parent) ? task.parent : null));
@@ -53,7 +56,7 @@ function tree(tasks) {
 
   function below(parent, depth) {
     const all = (children.get(parent) ?? []).toSorted((a, b) => a.sequence - b.sequence);
-    const ended = all.filter((task) => !isOpen(task)).sort((a, b) => b.ended_at - a.ended_at);
+    const ended = all.filter((task) => !isOpen(task)).sort((a, b) => failed(b) - failed(a) || b.ended_at - a.ended_at);
     const waiting = all.filter((task) => task.state === "pending").sort((a, b) => a.priority - b.priority);
     const heads = [...Map.groupBy(waiting, (task) => `${task.model} ${task.waiting_on}`).values()];
     return [
