@@ -7,7 +7,7 @@ import json
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Iterable
 from contextlib import AsyncExitStack, suppress
 from importlib import import_module
 from pathlib import Path
@@ -44,20 +44,25 @@ async def run_worker(
     workspace: Path | None = None,
     max_jobs: int = DEFAULT_MAX_JOBS,
     grace: float = DEFAULT_GRACE_SECONDS,
+    preload: Iterable[str] | None = None,
 ) -> None:
-    """Works until `stop` is set, and then lets tasks finish for `grace` seconds. Cancelling it skips the grace."""
+    """Works until `stop` is set, and then lets tasks finish for `grace` seconds. Cancelling it skips the grace.
+
+    `preload` names the kinds of runner to load and check before any task, in place of all that the role uses.
+    """
     worker_id = f"{socket.gethostname()[:64]}-{os.getpid()}-{secrets.token_hex(3)}"
     async with AsyncExitStack() as exits:
         client = await exits.enter_async_context(Dispatcher(url, namespace, patience=None))
         store = client.store
         await refuse_evicting_server(store)
         # The role is tried out before it is published, so that a broken one changes nothing.
-        live = LiveSettings(store, StoredConfig("", FleetConfig(role.published)))
+        stored = await store.settings()
+        live = LiveSettings(store, StoredConfig("", FleetConfig(role.published, stored.config.live if stored else {})))
         servers = await exits.enter_async_context(Servers(role))
         host = Host(role, (workspace or role.folder).resolve(), client, live, Capacity(max_jobs), servers)
         runners = Runners(host)
         exits.push_async_callback(runners.close)
-        for kind in sorted({subagent.kind for subagent in role.subagents.values()}):
+        for kind in sorted({each.kind for each in role.subagents.values()} if preload is None else preload):
             await runners.get(kind)
 
         live.revision, live.config = await join_fleet(store, role, worker_id)

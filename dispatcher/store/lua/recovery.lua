@@ -66,7 +66,6 @@ define_json('heartbeat', ACCEPTED, function(a)
     local hosts = sweepers()
     hosts[a.about or ''] = now + config.leaseMs
     records.get('pulse').sweepers = cjson.encode(hosts)
-    records.get('pulse').sweeper_until = now + config.leaseMs
   end
   for _, entry in ipairs(a.progress or {}) do
     local task = tasks.claimed(entry.id, entry.token)
