@@ -1,0 +1,110 @@
+"""The faults. They overlap, but each process, and Redis, suffers one at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import random
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from ops.chaos.proxy import Loss, Proxy
+from ops.chaos.record import Record
+from ops.chaos.stage import START_SECONDS, Service, Stage
+from tests.support.servers import RedisServer
+
+_MEAN_GAP_SECONDS = 1.0
+
+
+class Fault(NamedTuple):
+    name: str
+    victim: object
+    strike: Callable[[Any], Awaitable[None]]
+
+
+class Faults:
+    def __init__(self, stage: Stage, record: Record, seed: int, lease_seconds: float) -> None:
+        self._stage = stage
+        self._record = record
+        self._random = random.Random(f"faults {seed}")
+        self._lease = lease_seconds
+        self._turns: dict[object, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def inject(self, count: int) -> None:
+        """The seed fixes each fault, its victim and its length, though not what the victim is doing just then."""
+        async with asyncio.TaskGroup() as group:
+            for fault in itertools.islice(self._plan(), count):
+                await asyncio.sleep(self._random.uniform(0, 2 * _MEAN_GAP_SECONDS))
+                await self._turns[fault.victim].acquire()
+                if isinstance(fault.victim, Service):
+                    async with asyncio.timeout(START_SECONDS):
+                        await fault.victim.ready.wait()
+                self._record.add("fault", name=fault.name)
+                group.create_task(self._suffer(fault))
+
+    async def _suffer(self, fault: Fault) -> None:
+        await fault.strike(fault.victim)
+        self._turns[fault.victim].release()
+
+    def _plan(self) -> Iterator[Fault]:
+        """Dealt from a shuffled deck of ten, so that a short run has every kind too."""
+        stage, rng = self._stage, self._random
+
+        def worker() -> Service:
+            return rng.choice(stage.workers)
+
+        def leases(least: float, most: float) -> float:
+            return self._lease * rng.uniform(least, most)
+
+        def losing(what: Loss, seconds: float) -> Callable[[Service | Proxy], Awaitable[None]]:
+            return partial(_lose, what, seconds, rng.random() < 0.75)
+
+        while True:
+            deck = [
+                Fault("kill a worker", worker(), partial(_signal, signal.SIGKILL)),
+                Fault("kill a worker", worker(), partial(_signal, signal.SIGKILL)),
+                Fault("stop a worker", worker(), partial(_signal, signal.SIGTERM)),
+                Fault("freeze a worker", worker(), partial(self._freeze, leases(1.05, 1.5))),
+                Fault("freeze a worker", worker(), partial(self._freeze, leases(0.2, 1.2))),
+                Fault("drop a worker's replies", worker(), losing("replies", leases(0.1, 0.8))),
+                Fault("cut a worker off", worker(), losing("all", leases(0.3, 1.5))),
+                Fault("drop the producers' replies", stage.producers, losing("replies", leases(0.1, 0.4))),
+                Fault("kill the sweeper", stage.sweeper, partial(_signal, signal.SIGKILL)),
+                Fault("kill Redis", stage.redis, partial(_kill_redis, leases(0, 1.3))),
+            ]
+            rng.shuffle(deck)
+            yield from deck
+
+    async def _freeze(self, seconds: float, service: Service) -> None:
+        since = time.monotonic()
+        service.signal(signal.SIGSTOP)
+        try:
+            await asyncio.sleep(seconds)
+        finally:
+            service.signal(signal.SIGCONT)
+            self._record.add("thawed", pid=service.pid, since=since)
+
+
+async def _signal(number: signal.Signals, service: Service) -> None:
+    service.signal(number)
+
+
+async def _lose(what: Loss, seconds: float, reset: bool, victim: Service | Proxy) -> None:
+    proxy = victim.proxy if isinstance(victim, Service) else victim
+    proxy.lose(what)
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        proxy.heal(reset=reset)
+
+
+async def _kill_redis(seconds: float, redis: RedisServer) -> None:
+    redis.kill()
+    try:
+        await asyncio.sleep(seconds)
+    finally:
+        await asyncio.to_thread(redis.start)

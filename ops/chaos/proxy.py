@@ -1,0 +1,78 @@
+"""A loopback TCP proxy that loses what passes through it, on demand."""
+
+from __future__ import annotations
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, Self
+
+# "replies": commands still reach the server. "all": the two sides are cut off from each other.
+Loss = Literal["replies", "all"]
+
+
+@dataclass(eq=False)
+class _Connection:
+    client: asyncio.StreamWriter
+    server: asyncio.StreamWriter
+    damaged: bool = False
+
+    def abort(self) -> None:
+        self.client.transport.abort()
+        self.server.transport.abort()
+
+
+class Proxy:
+    """A connection that has lost any bytes stays silent for good, since TCP delivers no stream with a hole in it."""
+
+    def __init__(self, server_port: int) -> None:
+        self.url = ""
+        self.lost = asyncio.Event()
+        self._server_port = server_port
+        self._loss: Loss | None = None
+        self._connections: set[_Connection] = set()
+
+    async def __aenter__(self) -> Self:
+        self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0)
+        self.url = f"redis://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._listener.close()
+        for connection in self._connections:
+            connection.abort()
+
+    def lose(self, what: Loss) -> None:
+        self.lost.clear()
+        self._loss = what
+
+    def heal(self, *, reset: bool = True) -> None:
+        """Without `reset`, the client has to notice by itself that its damaged connections are dead."""
+        self._loss = None
+        for connection in self._connections:
+            if reset and connection.damaged:
+                connection.abort()
+
+    async def _serve(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
+        try:
+            from_server, to_server = await asyncio.open_connection("127.0.0.1", self._server_port)
+        except OSError:
+            to_client.transport.abort()
+            return
+        connection = _Connection(to_client, to_server)
+        self._connections.add(connection)
+        await asyncio.gather(
+            self._carry(connection, from_client, to_server), self._carry(connection, from_server, to_client)
+        )
+        self._connections.remove(connection)
+
+    async def _carry(self, connection: _Connection, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+        with suppress(OSError):
+            while (data := await source.read(1 << 16)) and not sink.is_closing():
+                if self._loss == "all" or (self._loss and sink is connection.client):
+                    connection.damaged = True
+                    self.lost.set()
+                if not connection.damaged:
+                    sink.write(data)
+                    await sink.drain()
+        sink.close()
