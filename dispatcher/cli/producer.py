@@ -14,11 +14,12 @@ import typer
 
 from dispatcher.cli.connect import connect
 from dispatcher.cli.frame import Options, command
+from dispatcher.cli.map_sources import read_data
 from dispatcher.cli.printing import print_json, print_result, warn_of_no_worker
 from dispatcher.cli.wording import outcome
 from dispatcher.client.tasks import TaskOptions, new_id
 from dispatcher.errors import InvalidInputError, StillRunningError, TaskFailedError
-from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_OUTPUT_BYTES, MAX_PROMPT_BYTES, MAX_SCHEMA_BYTES
+from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_OUTPUT_BYTES, MAX_PROMPT_BYTES
 from dispatcher.text import one_line
 from dispatcher.types import Task
 
@@ -46,9 +47,9 @@ async def run(
     timeout_ms: StaleAfter = None,
 ) -> None:
     """Run one task and print its result."""
-    prompt, task_id = _text("the prompt", prompt, MAX_PROMPT_BYTES), new_id()
+    prompt, task_id = read_text("the prompt", prompt, MAX_PROMPT_BYTES), new_id()
     given = TaskOptions(
-        task_id=task_id, inputs=inputs, schema=_schema(schema), session=session, cwd=cwd, timeout_ms=timeout_ms
+        task_id=task_id, inputs=inputs, schema=read_schema(schema), session=session, cwd=cwd, timeout_ms=timeout_ms
     )
     async with connect(options, start=True, needs=[subagent]) as client:
         try:
@@ -82,11 +83,11 @@ async def submit(
     wait_for_room: Annotated[bool, typer.Option(help="With a full queue, wait or fail at once.")] = True,
 ) -> None:
     """Queue a background task and print its id."""
-    prompt, task_id = _text("the prompt", prompt, MAX_PROMPT_BYTES), new_id() if task_id is None else task_id
+    prompt, task_id = read_text("the prompt", prompt, MAX_PROMPT_BYTES), new_id() if task_id is None else task_id
     given = TaskOptions(
         task_id=task_id,
         inputs=inputs,
-        schema=_schema(schema),
+        schema=read_schema(schema),
         session=session,
         cwd=cwd,
         timeout_ms=timeout_ms,
@@ -99,7 +100,7 @@ async def submit(
     parent = parent or f"submit-{task_id}"[:200]
     async with connect(options) as client:
         task = await client.dispatch(subagent, prompt, parent=parent, wait_for_room=wait_for_room, **given)
-    _print_task(options, task, task.id)
+    print_task(options, task, task.id)
     _warn_if_stranded(task)
 
 
@@ -119,7 +120,7 @@ async def wait(
                 task = await client.wait(task_id, None if timeout is None else max(0, started + timeout - clock()))
             except TimeoutError:
                 task = await client.get(task_id)
-            _print_task(options, task)
+            print_task(options, task)
             completed &= task.state == "completed"
     if not completed:
         raise typer.Exit(1)
@@ -162,7 +163,7 @@ async def cancel(
         raise InvalidInputError("give either task ids or --parent")
     async with connect(options) as client:
         for task_id in task_ids or ():
-            _print_task(options, await client.cancel(task_id))
+            print_task(options, await client.cancel(task_id))
         if parent is not None:
             count = await client.cancel_request(parent)
             print(json.dumps({"cancelled": count}) if options.json else f"cancelled {count}")
@@ -172,7 +173,7 @@ async def cancel(
 async def interrupt(options: Options, task_id: Id) -> None:
     """Stop a task's turn and keep its conversation, which `send` wakes."""
     async with connect(options) as client:
-        _print_task(options, await client.interrupt(task_id))
+        print_task(options, await client.interrupt(task_id))
 
 
 @command
@@ -182,13 +183,13 @@ async def send(
     message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The text; - reads it from stdin.")],
 ) -> None:
     """Give a message to a task, or wake an ended one; print the id of the task that gets it."""
-    message = _text("the message", message, MAX_MESSAGE_BYTES)
+    message = read_text("the message", message, MAX_MESSAGE_BYTES)
     async with connect(options) as client:
         task = await client.send(task_id, message)
-    _print_task(options, task, task.id)
+    print_task(options, task, task.id)
 
 
-def _print_task(options: Options, task: Task, line: str | None = None) -> None:
+def print_task(options: Options, task: Task, line: str | None = None) -> None:
     if options.json:
         print_json(task)
     else:
@@ -200,25 +201,16 @@ def _warn_if_stranded(*tasks: Task) -> None:
         warn_of_no_worker()
 
 
-def _text(what: str, given: str, max_bytes: int) -> str:
-    return _decode(what, sys.stdin.buffer.read(max_bytes + 1) if given == "-" else os.fsencode(given), max_bytes)
-
-
-def _schema(path: Path | None) -> Any:
-    if path is None:
-        return None
-    with path.open("rb") as file:
-        text = _decode(str(path), file.read(MAX_SCHEMA_BYTES + 1), MAX_SCHEMA_BYTES)
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InvalidInputError(f"{path} is not JSON: {error}") from None
-
-
-def _decode(what: str, data: bytes, max_bytes: int) -> str:
+def read_text(what: str, given: str, max_bytes: int) -> str:
+    """An argument's text, or that of stdin for `-`."""
+    data = sys.stdin.buffer.read(max_bytes + 1) if given == "-" else os.fsencode(given)
     if len(data) > max_bytes:
         raise InvalidInputError(f"{what} is over the limit of {max_bytes:,} bytes; send large text with --input")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise InvalidInputError(f"{what} is not UTF-8 text") from None
+
+
+def read_schema(path: Path | None) -> Any:
+    return read_data(path) if path else None

@@ -16,14 +16,19 @@ from dispatcher.types import RequestUsage
 
 Parent = Annotated[str, typer.Argument(metavar="PARENT", help="The request: the parent given with its tasks.")]
 
+_TOP = 10
 _AMOUNTS = ("input_tokens", "output_tokens", "cost", "sessions")
 
 
 @command
-async def usage(options: Options, parent: Parent) -> None:
+async def usage(
+    options: Options,
+    parent: Parent,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Rows in each table, the dearest first.")] = _TOP,
+) -> None:
     """Show what a request has spent, on what, and what remains."""
     async with connect(options) as client:
-        _print(options, await client.usage(parent))
+        _print(options, await client.usage(parent), top)
 
 
 @command
@@ -42,18 +47,21 @@ async def budget(
         used = await client.set_budget(
             parent, cost=cost, input_tokens=input_tokens, output_tokens=output_tokens, sessions=sessions
         )
-    _print(options, used)
+    _print(options, used, _TOP)
 
 
-def _print(options: Options, used: RequestUsage) -> None:
+def _print(options: Options, used: RequestUsage, top: int) -> None:
     if options.json:
         print_json(used)
         return
     totals = {"spent": used, "reserved": used.reserved, "limit": used.limits, "remaining": used.remaining}
     print(_table(used.parent, totals, _AMOUNTS))
     for heading, shares in (("SUBAGENT", used.by_subagent), ("MODEL", used.by_model), ("SESSION", used.by_session)):
-        if shares:
-            print("\n" + _table(heading, dict(shares), _AMOUNTS[:-1]))
+        dearest = sorted(shares.items(), key=lambda row: (-row[1].cost, -row[1].input_tokens - row[1].output_tokens))
+        if dearest:
+            print("\n" + _table(heading, dict(dearest[:top]), _AMOUNTS[:-1]))
+        if len(dearest) > top:
+            print("… more: raise --top")
     if used.exhausted:
         print(f"\nIt takes no new tasks: {one_line(used.exhausted)}")
 

@@ -48,6 +48,8 @@ def main() -> None:
     params.port = free_port()
     params.n_parallel = SLOTS
     params.n_ctx = SLOTS * 2048
+    # Its threads spin as they wait for each other, which is ruinous when they share a core with the workers.
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = min(max((os.cpu_count() or 1) // 2, 1), 4)
     params.endpoint_metrics = True
     params.verbosity = 1  # errors only
     server = xllamacpp.Server(params)  # noqa: F841 (it serves for as long as it is referenced)

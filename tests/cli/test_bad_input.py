@@ -20,7 +20,7 @@ def assert_refused(done, *words):
         (["submit", "ecko", "x"], "", ["unknown subagent", "echo"]),
         (["run", "echo", "-"], "é" * (MAX_PROMPT_BYTES // 2 + 1), ["prompt is over the limit", "--input"]),
         (["submit", "echo", "x", "--schema", "absent\x1b[2J.json"], "", ["absent"]),
-        (["submit", "echo", "x", "--schema", "role.yaml"], "", ["role.yaml is not JSON"]),
+        (["submit", "echo", "x", "--schema", "-"], "type: nonsense", ["schema"]),
         (["submit", "echo", "x", "--priority", "soon"], "", ["--priority", "integer"]),
         (["submit", "echo", "caf\udce9"], "", ["prompt is not UTF-8"]),
         (["wait", "absent"], "", ["unknown or expired"]),

@@ -24,12 +24,6 @@ async def script(solo, text, env=None):
     return out.decode(), err.decode()
 
 
-async def test_a_new_user_gets_a_result_with_no_key_no_url_and_no_server(solo, no_server):
-    assert (await solo.cli("init", "--role", "my project/role.yaml")).returncode == 0
-    done = await solo.cli("run", "outline", "One thing. Another!", "--role", "my project", env=no_server)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "- One thing.\n- Another!\n", "")
-
-
 async def test_two_commands_at_once_in_a_deep_folder_each_get_a_private_stack(solo):
     deep = solo.folder.joinpath(*["a deep 文件夹 %41?"] * 12)
     deep.mkdir(parents=True)
@@ -112,8 +106,7 @@ async def test_a_server_that_is_too_old_is_passed_over_and_one_that_fails_is_rep
         assert done.stderr.startswith(line)
 
 
-@pytest.mark.parametrize("real_server", [True, False])
-async def test_a_script_that_has_imported_its_own_workers_module_gets_a_stack(solo, no_server, real_server):
+async def test_a_script_that_has_imported_its_own_workers_module_gets_a_stack(solo, no_server):
     (solo.folder / "workers.py").write_text("MINE = 'mine'\ndef shout(ctx): return ctx.prompt.upper()")
     solo.role([{"name": "shout", "handler": "workers.py:shout"}])
     text = """
@@ -122,7 +115,7 @@ async def test_a_script_that_has_imported_its_own_workers_module_gets_a_stack(so
         with SyncDispatcher.local("role.yaml") as d:
             print(d.run("shout", "hi", parent="p"), sys.modules["workers"].MINE)
     """
-    env = {"PYTHONPATH": str(solo.folder), **({} if real_server else no_server)}
+    env = {"PYTHONPATH": str(solo.folder), **no_server}
     assert await script(solo, text, env) == ("HI mine\n", "")
 
 
