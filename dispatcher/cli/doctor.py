@@ -91,14 +91,10 @@ async def _alive(options: Options, part: Part | None, host: str, port: int, time
         if part == Part.WEB:  # which has a page to show even before any settings are published
             return await asyncio.to_thread(_web_answers, host, port, timeout)
         status = await client.status()
+    hosts = status.sweepers if part == Part.SWEEPER else [worker.host for worker in status.workers]
     here = socket.gethostname()
-    if part == Part.SWEEPER:
-        count, what = int(status.sweeper), "sweeper"
-    elif part == Part.WORKER:
-        count, what = sum(worker.host == here for worker in status.workers), f"worker on {here}"
-    else:
-        count, what = len(status.workers), "worker"
-    if not count:
+    alive, what = (here in hosts, f"{part} on {here}") if part else (bool(hosts), "worker")
+    if not alive:
         raise UnavailableError(f"Redis answers, but namespace {status.namespace} has no live {what}")
     return f"Redis answers, and a {what} is alive"
 

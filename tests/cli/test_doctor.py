@@ -30,6 +30,14 @@ def assert_lines(lines, *wanted):
         assert line.startswith(level) and words in line, line
 
 
+async def sweeping(fleet):
+    async def has_a_pulse():
+        return (await fleet.client.status()).sweeper
+
+    await fleet.sweeper()
+    await eventually(has_a_pulse)
+
+
 @contextmanager
 def answering(status):
     """An HTTP server that repeats the caller's key, as providers do. `seen` has each request's path and key."""
@@ -56,7 +64,7 @@ def answering(status):
 async def test_a_sound_fleet_has_nothing_to_report_even_from_a_machine_with_no_role(tmp_path):
     with RedisServer("--appendonly", "yes") as server:
         async with Fleet(server, tmp_path) as fleet:
-            await asyncio.gather(fleet.worker(), fleet.sweeper())
+            await asyncio.gather(fleet.worker(), sweeping(fleet))
             await fleet.client.dispatch("hold", "a", parent="p")
             result = await fleet.cli("doctor")
             assert result.returncode == 0
@@ -227,19 +235,20 @@ async def test_health_follows_each_process_and_reads_no_role(fleet):
     assert await health(fleet) == 1
     worker = await fleet.worker()
     (fleet.folder / "role.yaml").unlink()
-    assert [await health(fleet, *part) for part in ([], ["worker"], ["sweeper"])] == [0, 0, 1]
+    assert [await health(fleet, *part) for part in (["worker"], ["sweeper"])] == [0, 1]
 
     await worker.kill()
     fleet.advance(10_001)
-    await fleet.sweeper()
+    await sweeping(fleet)
     assert [await health(fleet, part) for part in ("worker", "sweeper")] == [1, 0]
 
 
-async def test_a_worker_on_another_host_does_not_make_this_one_healthy(fleet):
+async def test_processes_on_another_host_do_not_make_this_one_healthy(fleet):
     fleet.role(leaseMs=600_000)
     await fleet.publish()
     await fleet.client.store.heartbeat("far", about=json.dumps({"host": "elsewhere"}))
-    assert [await health(fleet), await health(fleet, "worker")] == [0, 1]
+    await fleet.client.store.heartbeat(None, about="elsewhere")
+    assert [await health(fleet, *part) for part in ([], ["worker"], ["sweeper"])] == [0, 1, 1]
 
 
 async def test_the_web_process_is_healthy_while_it_serves_and_its_token_is_not_needed_to_tell(fleet):
