@@ -8,7 +8,7 @@ local function number_fields()
     active_at attempts blockers call calls cancelled_upto chars cost created_at depth done ended_at expires_at
     failed gap_ms inbox_read input_tokens item joined live mail_read next_at open order output_tokens paused_until
     pins priority progress_at raw_chars read_at refs reports run seq sessions stage started_at supervised_at
-    sweeper_until timeout_ms total ttl_ms limit_sessions
+    timeout_ms total ttl_ms limit_sessions
   ]]):gmatch('%S+') do NUMBERS[field] = true end
   for _, prefix in ipairs({ 'reserved_', 'limit_', 'spent_at_', 'reported_' }) do
     for _, amount in ipairs({ 'input_tokens', 'output_tokens', 'cost' }) do NUMBERS[prefix .. amount] = true end
