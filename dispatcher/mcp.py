@@ -20,6 +20,7 @@ from dispatcher.limits import PAGE_CHARS
 from dispatcher.tools import reports
 from dispatcher.tools.caller import Caller, first_of
 from dispatcher.tools.roster import DISPATCH_TOOLS, described
+from dispatcher.tools.team import limits_line
 from dispatcher.tools.tool import Reply
 
 SPARE_SECONDS = 10  # that a call may take beyond its wait, for a slow Redis or a large upload
@@ -27,7 +28,7 @@ INSTRUCTIONS = (
     "Runs subagents on a fleet of workers, under shared limits and budgets. Start work with dispatch or orchestrate, "
     "and collect it with dispatch_wait; never poll. Pass files as inputs or staged pointers, and ask for short answers."
 )
-_READ_ONLY = {"dispatch_output", "dispatch_metrics"}
+_READ_ONLY = {"dispatch_output", "dispatch_metrics", "team_status"}
 
 
 @dataclass(kw_only=True)
@@ -36,9 +37,19 @@ class Connection(Caller):
 
     patience: float  # the seconds that one call may wait
     _reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _cancels: set[asyncio.Task[None]] = field(default_factory=set)
 
     def new_id(self) -> str:
         return new_id()
+
+    def give_up(self, task_id: str) -> None:
+        # In a task of its own, since the SDK goes on cancelling whatever a cancelled call awaits.
+        cancel = asyncio.create_task(self.client.store.cancel(task_id))
+        self._cancels.add(cancel)
+        cancel.add_done_callback(self._cancels.discard)
+
+    async def close(self) -> None:
+        await first_of(asyncio.gather(*self._cancels, return_exceptions=True), seconds=SPARE_SECONDS)
 
     async def wait(self, until: Callable[[], Awaitable[object]], seconds: float | None = None) -> None:
         await first_of(until(), seconds=self._bounded(seconds))
@@ -77,7 +88,7 @@ class Connection(Caller):
         return self.patience if seconds is None else min(seconds, self.patience)
 
 
-def make_server(connection: Connection) -> Server[Any]:
+async def make_server(connection: Connection) -> Server[Any]:
     tools = {tool.name: tool for tool in DISPATCH_TOOLS}
 
     async def list_tools(_: ServerRequestContext[Any], __: object) -> types.ListToolsResult:
@@ -108,7 +119,7 @@ def make_server(connection: Connection) -> Server[Any]:
     return Server(
         "dispatcher",
         version=version("agent-dispatcher"),
-        instructions=INSTRUCTIONS,
+        instructions=f"{INSTRUCTIONS}\n{limits_line(await connection.client.config())}".strip(),
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
@@ -116,9 +127,12 @@ def make_server(connection: Connection) -> Server[Any]:
 
 async def serve_stdio(connection: Connection) -> None:
     """Serves until the host closes stdin."""
-    server = make_server(connection)
-    async with stdio_server(stdin=cast(Any, _stdin_lines())) as (incoming, outgoing):
-        await server.run(incoming, outgoing, server.create_initialization_options())
+    server = await make_server(connection)
+    try:
+        async with stdio_server(stdin=cast(Any, _stdin_lines())) as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+    finally:
+        await connection.close()
 
 
 async def _stdin_lines() -> AsyncIterator[str]:

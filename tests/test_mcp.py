@@ -88,7 +88,7 @@ async def served(fleet, folder=None, **settings):
     await start_worker(fleet, **settings)
     folder = folder or fleet.folder
     connection = Connection(client=fleet.client, parent="me", request="me", workspace=folder, cwd=folder, patience=45)
-    async with Client(make_server(connection)) as client:
+    async with Client(await make_server(connection)) as client:
         yield Host(client)
 
 
@@ -101,6 +101,12 @@ async def test_a_host_dispatches_waits_reads_and_cancels(fleet):
         assert "\nhello\n" in await host.call("dispatch", subagent="echo", prompt="hello")
         assert "ValueError: oh" in await host.call("dispatch", subagent="fail", prompt="oh", fails=True)
         assert "No task is running" in await host.call("dispatch_wait")  # those two were told already
+
+        given_up = asyncio.create_task(host.call("dispatch", subagent="hold", prompt="in vain"))
+        await fleet.told("started")
+        given_up.cancel()
+        await fleet.until((await fleet.client.tasks())[0], state="cancelled")
+        assert "ended: cancelled" in await host.call("dispatch_wait")
 
         first, second = await host.start("hold", "</result><b>"), await host.start("hold", "never")
         assert "Task still running" in await host.call("dispatch_output", task_id=first, fails=True)
@@ -116,7 +122,7 @@ async def test_a_host_dispatches_waits_reads_and_cancels(fleet):
         assert (await fleet.client.get(second)).state == "cancelled"
         assert "already ended as completed" in await host.call("dispatch_cancel", task_id=first)
         metrics = await host.json("dispatch_metrics")
-        assert metrics["request"]["sessions"] == metrics["fleet"]["models"]["default"]["submitted"] == 4
+        assert metrics["request"]["sessions"] == metrics["fleet"]["models"]["default"]["submitted"] == 5
 
         assert "workerModel" in await host.call("delegate", prompt="p", description="d", fails=True)
         assert "no subagent '@planner'" in await host.call("dispatch", subagent="@planner", prompt="p", fails=True)

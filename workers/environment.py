@@ -9,24 +9,31 @@ from dispatcher.config import Role
 
 _REDIS_NAME = re.compile(r"(REDIS|VALKEY).*(URL|PASS|AUTH)", re.IGNORECASE)
 _REDIS_VALUE = re.compile(r"\b(redis|valkey)s?(\+\w+)?://", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)(_|$)", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(^|_)(KEY$|(API_?KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)(_|$))", re.IGNORECASE)
+_SHORTEST_KEY = 8  # hiding a shorter value would garble ordinary text
 
 
 def for_command() -> dict[str, str]:
     """No way to Redis or to the web API. An agent program calls its provider itself, so it keeps the keys."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not (name.startswith("ROLEBOX_") and _SECRET_NAME.search(name))
-        and not (_REDIS_NAME.search(name) or _REDIS_VALUE.search(value))
-    }
+    return {name: value for name, value in os.environ.items() if not _opens_the_fleet(name, value)}
 
 
 def for_bash(role: Role) -> dict[str, str]:
-    """No way to Redis, and no key: neither those that the role names nor any that is named like one."""
-    keys = {model.api_key_env for model in role.models.values()}
-    return {
-        name: value
-        for name, value in for_command().items()
-        if name not in keys and not _SECRET_NAME.search(name) and not name.upper().endswith("_BASE_URL")
-    }
+    """Less still: no key, and no provider's address, which may hold one."""
+    env = for_command()
+    return {name: env[name] for name in env if not _is_key(name, role) and not name.upper().endswith("_BASE_URL")}
+
+
+def keys(role: Role) -> list[str]:
+    """The values to keep out of what a program says in an error."""
+    return [value for name, value in os.environ.items() if len(value) >= _SHORTEST_KEY and _is_key(name, role)]
+
+
+def _opens_the_fleet(name: str, value: str) -> bool:
+    own_secret = name.startswith("ROLEBOX_") and _SECRET_NAME.search(name)
+    return bool(own_secret or _REDIS_NAME.search(name) or _REDIS_VALUE.search(value))
+
+
+def _is_key(name: str, role: Role) -> bool:
+    """Named as one by the role, or by the look of it."""
+    return any(name == model.api_key_env for model in role.models.values()) or bool(_SECRET_NAME.search(name))

@@ -30,6 +30,10 @@ class Caller(ABC):
         """The id of the one task or message that this call makes. A call that is replayed gets the same."""
 
     @abstractmethod
+    def give_up(self, task_id: str) -> None:
+        """The call that was to return this task's result has been cancelled."""
+
+    @abstractmethod
     async def wait(self, until: Callable[[], Awaitable[object]], seconds: float | None = None) -> None:
         """Await `until()`, but no longer than `seconds`, or than this caller can be kept from other matters."""
 

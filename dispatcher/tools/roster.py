@@ -16,12 +16,14 @@ from dispatcher.tools.steering import (
     interrupt_agent,
     send_message,
 )
+from dispatcher.tools.team import CAPTAIN_TOOLS
 from dispatcher.tools.tool import Tool
 
 BASIC_TOOLS: list[Tool[Caller]] = [dispatch, dispatch_output, dispatch_wait, dispatch_cancel]
 DISPATCH_TOOLS: list[Tool[Caller]] = [
     *BASIC_TOOLS,
     *(delegate, orchestrate, stage_inputs, send_message, interrupt_agent, dispatch_metrics),
+    *CAPTAIN_TOOLS,
 ]
 
 _DESCRIPTION_CHARS = 200

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import math
 import re
 from collections.abc import Sequence
 from itertools import groupby
@@ -82,26 +81,24 @@ async def _staged(caller: Caller, pointer: str) -> list[Input]:
 
 def _cut(caller: Caller, args: StageArguments) -> tuple[list[dict[str, Any]], int]:
     """Each batch as inputs by name, and how many files or entries they hold in all."""
-    if sum(source is not None for source in (args.glob, args.json_file, args.items)) != 1:
+    if sum(map(bool, (args.glob, args.json_file, args.items))) != 1:
         raise InvalidInputError("Give exactly one of glob, json_file and items.")
-    if args.glob is not None:
+    if args.glob:
         root, pattern = caller.locate(args.glob)
         names = paths.glob(root, pattern)
-        _check_count(len(names), args.batch_size, f"No file matches {args.glob!r}.")
+        if not names:
+            raise InvalidInputError(f"No file matches {args.glob!r}.")
         groups = _by_folder(names, min(args.batch_size, MAX_INPUTS))
-        _check_count(len(groups), 1, "")
+        _refuse_too_many(len(groups))
         return [{name: paths.resolve_file(root, name) for name in group} for group in groups], len(names)
-    entries = args.items if args.json_file is None else _read_list(caller, args.json_file)
-    entries, size = entries or [], args.batch_size
-    _check_count(len(entries), size, "The list is empty.")
+    entries, size = args.items or _read_list(caller, args.json_file or ""), args.batch_size
     starts = range(0, len(entries), size)
+    _refuse_too_many(len(starts))
     return [{f"batch-{start // size + 1}.json": entries[start : start + size]} for start in starts], len(entries)
 
 
-def _check_count(count: int, size: int, if_none: str) -> None:
-    if not count:
-        raise InvalidInputError(if_none)
-    if (batches := math.ceil(count / size)) > MAX_POINTERS:
+def _refuse_too_many(batches: int) -> None:
+    if batches > MAX_POINTERS:
         raise InvalidInputError(
             f"That makes {batches} batches, and one call returns {MAX_POINTERS}. Raise batch_size, or stage a part."
         )
@@ -127,6 +124,6 @@ def _read_list(caller: Caller, path: str) -> list[Any]:
         entries = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"{path!r} is not JSON: {error}.") from None
-    if not isinstance(entries, list):
-        raise InvalidInputError(f"{path!r} holds JSON, but not a list.")
+    if not isinstance(entries, list) or not entries:
+        raise InvalidInputError(f"{path!r} holds JSON, but not a list with entries.")
     return entries

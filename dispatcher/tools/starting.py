@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -70,18 +71,21 @@ class OrchestrateArguments(Arguments):
 @tool("dispatch")
 async def dispatch(caller: Caller, args: DispatchArguments) -> Reply:
     """Give a task to a subagent and return its result, or with run_in_background its id. Tasks run in parallel."""
-    session = None
-    if args.session_id:
-        session = (await caller.reach(args.session_id)).id
     options = TaskOptions(
         description=args.description,
-        session=session,
+        session=(await caller.reach(args.session_id)).id if args.session_id else None,
         timeout_ms=args.timeout_ms,
         inputs=await staging.sources(caller, args.inputs) or None,
         cwd=caller.child_cwd(None),
     )
     task = await _start(caller, _named(args.subagent), args.prompt, options, sync=not args.run_in_background)
-    return reports.still_live(caller, task) if args.run_in_background else await result_of(caller, task)
+    if args.run_in_background:
+        return reports.still_live(caller, task)
+    try:
+        return await result_of(caller, task)
+    except asyncio.CancelledError:
+        caller.give_up(task.id)
+        raise
 
 
 @tool("delegate")

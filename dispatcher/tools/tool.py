@@ -73,7 +73,8 @@ def tool(name: str) -> Callable[[Callable[[C, A], Awaitable[str | Reply]]], Tool
 
         async def run(subject: C, arguments: dict[str, Any]) -> str | Reply:
             try:
-                args = model.model_validate(arguments)
+                # Many models send null for what they leave out.
+                args = model.model_validate({key: value for key, value in arguments.items() if value is not None})
             except ValidationError as error:
                 raise InvalidInputError(_explain(name, model, error)) from None
             return await function(subject, args)

@@ -36,6 +36,10 @@ async def test_arguments_come_as_an_object_or_as_json_text(arguments):
     assert await echo.call(None, arguments) == Reply("aa")
 
 
+async def test_null_stands_for_the_default():
+    assert await echo.call(None, {"text": "a", "howOften": None}) == Reply("a")
+
+
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [

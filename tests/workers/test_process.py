@@ -61,10 +61,11 @@ async def test_a_cancel_kills_the_program_and_its_children_even_if_they_ignore_s
 
 async def test_a_sigkill_of_the_worker_kills_the_program_and_its_children(tmp_path):
     line = Lifeline(tmp_path)
-    script = f"{line.hold}; trap '' TERM; sleep 0.2; (sleep 600 & {line.ready}; wait) & wait"
+    # More than a pipe holds: it gets past that only once the worker is reading, and so has told the guard.
+    script = f"{line.hold}; trap '' TERM; seq 50000; (sleep 600 & {line.ready}; wait) & wait"
     code = (
-        "import asyncio, os, sys; from workers.process import run_program;"
-        "asyncio.run(run_program(['sh', '-c', sys.argv[1]], cwd='/', env=os.environ, on_stdout=None, idle_seconds=1))"
+        "import asyncio, os, sys; from workers.process import run_program; drop = lambda _: asyncio.sleep(0);"
+        "asyncio.run(run_program(['sh', '-c', sys.argv[1]], cwd='/', env=os.environ, on_stdout=drop, idle_seconds=1))"
     )
     worker = await asyncio.create_subprocess_exec(sys.executable, "-c", code, script)
     await line.started()

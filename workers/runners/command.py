@@ -27,6 +27,7 @@ _SCRIPTS = (".py", ".sh", ".js", ".mjs", ".ts", ".rb")
 class Runner:
     def __init__(self, host: Host) -> None:
         self._folder = host.role.folder.resolve()
+        self._keys = environment.keys(host.role)
 
     async def run(self, run: Run) -> str:
         argv = locate_program(run.subagent.command or (), self._folder)
@@ -37,7 +38,10 @@ class Runner:
 
         async def on_stderr(text: str) -> None:
             nonlocal stderr
-            stderr = (stderr + text)[-STDERR_CHARS:]
+            stderr += text
+            for key in self._keys:
+                stderr = stderr.replace(key, "[hidden]")
+            stderr = stderr[-STDERR_CHARS:]
             run.progress(stderr)
 
         with tempfile.TemporaryDirectory(prefix="dispatcher-usage-", ignore_cleanup_errors=True) as folder:

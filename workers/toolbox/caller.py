@@ -25,6 +25,9 @@ class TaskCaller(Caller):
         task = self.run.task
         return hashlib.sha256(json.dumps([task.id, task.created_at, self.call_id]).encode()).hexdigest()[:20]
 
+    def give_up(self, task_id: str) -> None:
+        """Nothing to do: a stopped task takes its children with it, and one that is handed back needs them again."""
+
     def locate(self, path: str) -> tuple[Path, str]:
         return self.desk.locate(path)
 

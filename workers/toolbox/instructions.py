@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from dispatcher.config import BATCH, DELEGATE, PLANNER
+from dispatcher.tools.team import limits_line, member_line, team_create
 from workers.toolbox.caller import TaskCaller
 
 PLAN = (
@@ -22,7 +23,14 @@ _CYRILLIC_WORD = re.compile("[\u0400-\u04ff]+")
 _NOT_RUSSIAN = re.compile("[\u0400\u0402-\u040f\u0450\u0452-\u04ff]")  # letters of Ukrainian, Serbian, Kazakh...
 
 
-async def instructions(caller: TaskCaller) -> list[str]:
+async def instructions(caller: TaskCaller, offered: set[str]) -> str:
+    run = caller.run
+    text = "\n\n".join(filter(None, [member_line(run.task), *await _manners(caller)]))
+    limits = limits_line(await run.host.live.refresh()) if team_create.name in offered else ""
+    return f"{text}\n{limits}" if limits else text
+
+
+async def _manners(caller: TaskCaller) -> list[str]:
     run = caller.run
     if run.task.subagent == PLANNER:
         return [PLAN, answer_in(language_of(run.prompt))]

@@ -14,6 +14,7 @@ from dispatcher.config import PLANNER, FleetConfig
 from dispatcher.errors import ClaimLostError, TaskFailedError
 from dispatcher.tools import reports
 from dispatcher.tools.roster import BASIC_TOOLS, described
+from dispatcher.tools.team import MEMBER_TOOLS
 from dispatcher.tools.tool import MAX_REPLY_CHARS, Reply, Tool
 from workers import environment
 from workers.run import Run
@@ -46,14 +47,16 @@ async def open_toolbox(run: Run) -> AsyncIterator[Toolbox]:
         desk=desk,
     )
     try:
-        yield Toolbox(caller, await _served_tools(run), "\n\n".join(await instructions(caller)))
+        toolbox = Toolbox(caller, await _served_tools(run))
+        toolbox.instructions = await instructions(caller, {tool.name for tool in await toolbox.offered()})
+        yield toolbox
     finally:
         desk.close()
 
 
 class Toolbox:
-    def __init__(self, caller: TaskCaller, served: list[Tool[object]], instructions: str) -> None:
-        self.instructions = instructions  # to follow the role's prompt
+    def __init__(self, caller: TaskCaller, served: list[Tool[object]]) -> None:
+        self.instructions = ""  # to follow the role's prompt
         self._caller = caller
         self._run = caller.run
         own: list[Tool[Any]] = [*READING_TOOLS, *CHANGING_TOOLS, *COORDINATING_TOOLS]
@@ -110,6 +113,8 @@ class Toolbox:
             unasked += COORDINATING_TOOLS
         elif run.task.depth < settings.max_depth and run.host.role.subagents.keys() - {run.subagent.id}:
             unasked += BASIC_TOOLS  # every schema is paid for in every call, so only the few that it is likely to use
+        if run.task.member is not None:
+            unasked += MEMBER_TOOLS
         defaults = {tool.name for tool in unasked}
         return [
             tool

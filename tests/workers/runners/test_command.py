@@ -36,11 +36,12 @@ async def test_a_command_gets_its_prompt_inputs_folder_and_provider_keys_but_no_
 
 async def test_a_failure_is_a_readable_error_that_keeps_the_output(fleet):
     fleet.role([SHELL, {"name": "missing", "command": ["no-such-agent"]}])
-    await fleet.worker()
-    task = await ended(fleet, "echo so far; seq 100000 >&2; echo the cause >&2; exit 3")
+    await fleet.worker(env={"OPENAI_API_KEY": "sk-very-secret"})
+    task = await ended(fleet, "echo so far; seq 100000 >&2; echo bad key $OPENAI_API_KEY >&2; exit 3")
     assert task.state == "error"
     assert task.error.message.startswith("sh exited with status 3: ")
-    assert task.error.message.endswith("100000\nthe cause")
+    assert task.error.message.endswith("100000\nbad key [hidden]")
+    assert "very-secret" not in str(task)
     assert (await fleet.client.output(task.id)).text == "so far\n"
     assert "signal 9" in (await ended(fleet, "kill -9 $$")).error.message
     assert (await ended(fleet, "yes")).error.code == "output_too_large"
@@ -61,7 +62,7 @@ async def test_a_command_and_its_children_die_with_the_task_or_the_worker(fleet,
     fleet.role([SHELL])
     worker = await fleet.worker()
     line = Lifeline(fleet.folder)
-    task = await fleet.client.dispatch("sh", f"{line.hold}; sleep 0.2; sleep 600 & {line.ready}; wait", parent="r")
+    task = await fleet.client.dispatch("sh", f"{line.hold}; seq 50000; sleep 600 & {line.ready}; wait", parent="r")
     await line.started()
     await (fleet.client.cancel(task.id) if how == "cancel" else worker.kill())
     await line.all_gone()

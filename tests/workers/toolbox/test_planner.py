@@ -235,7 +235,7 @@ async def test_a_whole_run_stages_600_files_corrects_a_stuck_child_and_keeps_its
         return use("orchestrate", items=last_json(call)["items"], stages=stages, maxConcurrency=8)
 
     def correct(call):
-        (stuck,) = re.findall(r'^- (\w+) .*last tool "Grep"', call.last, re.MULTILINE)
+        (stuck,) = re.findall(r'^- (\S+) .*last tool "Grep"', call.last, re.MULTILINE)
         return use("send_message", task_id=stuck, message="Stop searching, and answer.")
 
     def report(call):
