@@ -35,3 +35,8 @@ async def outcome(fleet, prompt="go", subagent="agent", parent="req", **options)
 async def text_of(fleet, task):
     await ended(fleet, [task])
     return (await fleet.client.output(task.id)).text
+
+
+def in_turn(*replies):
+    """A provider's script that gives these replies, one a call."""
+    return lambda call: replies[call.number]

@@ -5,15 +5,11 @@ import re
 
 import pytest
 
-from tests.support.agents import NO_TOOLS, OPENAI, ended, outcome, text_of
+from tests.support.agents import NO_TOOLS, OPENAI, ended, in_turn, outcome, text_of
 from tests.support.provider import Reply, ToolCall
 from workers.transcript import recent
 
 SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
-
-
-def in_turn(*replies):
-    return lambda call: replies[call.number]
 
 
 async def test_a_streamed_answer_is_the_result_and_its_usage_is_the_providers(fleet, provider, serve, key):

@@ -13,8 +13,8 @@ from pydantic_ai.exceptions import ModelAPIError, ModelConnectionError, UserErro
 from pydantic_ai.messages import ModelMessage, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 from pydantic_ai.models import ModelRequestParameters, StreamedResponse
 
-from dispatcher.errors import TaskFailedError
-from dispatcher.store.working import Ask, Spend
+from dispatcher.errors import BudgetExceededError, TaskFailedError
+from dispatcher.store.working import Ask, Grant, Spend
 from dispatcher.text import one_line
 from workers.prices import MILLION
 from workers.run import Run
@@ -29,6 +29,7 @@ log = structlog.get_logger()
 RETRIES = {"passing": 6, "rate_limit": 20, "fatal": 0}
 FIRST_BACKOFF_MS = 500
 MAX_PAUSE_MS = 3_600_000  # a longer Retry-After is tested again after this
+MIN_OUTPUT_CAP = 16  # OpenAI's newest models refuse a lower one
 _DETAIL_CHARS = 500
 
 
@@ -67,7 +68,7 @@ class ModelCall:
                     tokens.mark_counted(response, self._endpoint.key)
                 return response
             failures[failure.kind] += 1
-            await self._recover(failure, failures[failure.kind], grant.max_output)
+            await self._recover(failure, failures[failure.kind], grant)
 
     def _ask(self) -> Ask:
         price, most = self._endpoint.price, self._endpoint.config.max_output_tokens
@@ -118,7 +119,7 @@ class ModelCall:
         )
         return Spend(input_tokens, output_tokens, cost)
 
-    async def _recover(self, failure: Failure, count: int, cap: int | None) -> None:
+    async def _recover(self, failure: Failure, count: int, grant: Grant) -> None:
         """Settles the failed call, and returns when it is time for the next."""
         run, endpoint = self._run, self._endpoint
         again = count <= RETRIES[failure.kind]
@@ -129,10 +130,12 @@ class ModelCall:
             pause_ms = ceil(min(failure.retry_after * 1000, MAX_PAUSE_MS) if failure.retry_after else wait_ms)
         elif failure.retry_after:
             wait_ms = max(wait_ms, min(failure.retry_after * 1000, most_ms))
-        used = self._used(cap) if failure.reached_model or self._stream else Spend()
+        used = self._used(grant.max_output) if failure.reached_model or self._stream else Spend()
         await run.spending.settle(used, pause_ms=pause_ms, retried=failure.kind if again else None)
 
         detail = one_line(endpoint.redact(failure.detail)[:_DETAIL_CHARS])
+        if grant.shrunk_by and (grant.max_output or 0) < MIN_OUTPUT_CAP and failure.code == "provider_rejected":
+            raise BudgetExceededError(f"the budget leaves too few tokens for the model to answer: {grant.shrunk_by}")
         if not again:
             tries = f" ({count} tries)" if count > 1 else ""
             raise TaskFailedError(f"the model {endpoint.key!r} {failure.what}{tries}: {detail}", failure.code)

@@ -18,7 +18,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from dispatcher.errors import DispatchError
+from dispatcher.errors import DispatchError, TaskFailedError
 from dispatcher.tools.tool import Reply
 from workers.run import Run
 from workers.runners.agent.prompt import opening
@@ -53,11 +53,13 @@ class Conversation:
                 self.add_result(call, _INTERRUPTED)
             self._first = len(self._messages)
             self.add_text(await opening(run))
-            run.activity.turns += 1
+            run.activity.turns = 1
         return self
 
-    async def __aexit__(self, *_: object) -> None:
-        """Whatever stopped the turn, a later task in the session sees all that was said."""
+    async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Saves what the model has not answered yet, for a later task in the session."""
+        if isinstance(error, TaskFailedError) and error.code in ("context_length", "provider_rejected"):
+            return  # it would be refused again, in every later task
         if self._run.stopped == "hand_back":
             return  # the next attempt redoes what is unsaved, with the notices that it covers
         with suppress(DispatchError, TimeoutError):

@@ -8,10 +8,12 @@ from typing import Literal
 
 from pydantic_ai import exceptions as ai
 
+Kind = Literal["rate_limit", "passing", "fatal"]
+
 
 @dataclass(frozen=True)
 class Failure:
-    kind: Literal["rate_limit", "passing", "fatal"]
+    kind: Kind
     code: str  # of the task's error, if it comes to that
     what: str
     detail: str
@@ -22,13 +24,15 @@ class Failure:
 def classify(error: ai.ModelAPIError) -> Failure:
     """pydantic-ai has already told an exhausted quota from a rate limit by the body: both can be a 429."""
     http = error if isinstance(error, ai.ModelHTTPError) else None
-    kind: Literal["rate_limit", "passing", "fatal"] = "fatal"
+    kind: Kind = "fatal"
     if isinstance(error, ai.ModelQuotaExceededError):
         code, what = "provider_quota", "has no quota or credit left"
     elif isinstance(error, ai.ModelAuthenticationError):
         code, what = "provider_auth", "refused the API key"
     elif isinstance(error, ai.ModelContextWindowExceededError):
         code, what = "context_length", "cannot take a conversation this long"
+    elif isinstance(error, ai.ModelNotFoundError):
+        code, what = "provider_rejected", "was not found: check its name, and its baseUrl if it has one"
     elif isinstance(error, ai.ModelRateLimitError):
         kind, code, what = "rate_limit", "rate_limited", "is over its rate limit"
     elif isinstance(error, ai.ModelRequestRejectedError) or (http and not _passes(http)):

@@ -64,4 +64,5 @@ def content_bytes(message: ModelMessage) -> int:
 
 
 def _bytes(text: str) -> int:
-    return len(text.encode(errors="replace"))
+    # pydantic-ai puts a three-byte joiner into whatever looks like a special token, such as <|im_start|> or [INST].
+    return len(text.encode(errors="replace")) + 3 * sum(map(text.count, "<[]"))

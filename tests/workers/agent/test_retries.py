@@ -1,0 +1,79 @@
+"""What an agent does when its provider fails."""
+
+import pytest
+
+from tests.support.agents import in_turn, outcome
+from tests.support.provider import Reply, ToolCall
+
+HALF = {"text": "garbage!", "chunks": 2, "after_chunks": 1}
+
+
+async def test_passing_trouble_is_retried_and_leaves_no_trace_in_the_answer(fleet, provider, serve, key):
+    await serve(key, retryAfterMs=10)
+    provider.script = in_turn(
+        Reply(status=502),
+        Reply(status=529),
+        Reply(**HALF, drop=True),
+        Reply(**HALF, end_early=True),
+        Reply(**HALF, stream_error="overloaded_error"),
+        Reply(status=429),
+        "whole",
+    )
+    task, text = await outcome(fleet)
+    assert (task.state, task.attempts, text) == ("completed", 1, "whole")
+    assert {call.transcript for call in provider.calls} == {"go"}
+    # The broken calls are charged, and the refused ones are not.
+    assert provider.input_tokens <= task.usage.input_tokens < 2 * provider.input_tokens
+    assert provider.output_tokens <= task.usage.output_tokens < 2 * provider.output_tokens
+
+
+@pytest.mark.parametrize(("status", "calls", "code"), [(503, 7, "provider_unavailable"), (429, 21, "rate_limited")])
+async def test_retries_are_bounded_and_refused_calls_cost_nothing(fleet, provider, serve, status, calls, code):
+    await serve(retryAfterMs=5)
+    provider.script = lambda call: Reply("try later", status=status)
+    task, _ = await outcome(fleet)
+    assert (task.state, task.error.code, len(provider.calls)) == ("error", code, calls)
+    assert f"HTTP {status}: try later" in task.error.message
+    assert task.usage.input_tokens == task.usage.output_tokens == 0
+
+
+async def test_the_partial_output_of_a_failed_task_has_its_last_try_only(fleet, provider, serve):
+    await serve(retryAfterMs=5)
+    look = Reply("I look.", [ToolCall("Glob", {"pattern": "*"})])
+    provider.script = lambda call: Reply(**HALF, end_early=True) if call.step else look
+    task, text = await outcome(fleet)
+    assert (task.error.code, text) == ("provider_unavailable", "I look.\n\ngarb")
+
+
+async def test_a_server_errors_retry_after_is_waited_out(fleet, provider, serve):
+    await serve()
+    provider.script = in_turn(Reply(status=503, retry_after=0.8), "ok")
+    await outcome(fleet)
+    assert provider.calls[1].arrived_at - provider.calls[0].ended_at >= 0.79
+
+
+async def test_an_unreachable_server_is_named_and_charges_nothing(fleet, provider, serve, key, unused_tcp_port):
+    await serve(key, model={"baseUrl": f"http://me:hunter2@127.0.0.1:{unused_tcp_port}/v1"}, retryAfterMs=5)
+    task, _ = await outcome(fleet)
+    assert (task.error.code, task.usage.input_tokens) == ("provider_unavailable", 0)
+    assert key in task.error.message and "hunter2" not in task.error.message
+
+
+@pytest.mark.parametrize(
+    ("reply", "code"),
+    [
+        ({"status": 401}, "provider_auth"),
+        ({"status": 429, "error_code": "insufficient_quota"}, "provider_quota"),
+        ({"status": 400}, "provider_rejected"),
+    ],
+)
+async def test_a_hopeless_call_fails_at_once_in_one_line_without_the_key(
+    fleet, provider, serve, monkeypatch, reply, code
+):
+    monkeypatch.setenv("OWN_KEY", "sk-secret")
+    await serve(model={"apiKeyEnv": "OWN_KEY"})
+    provider.script = lambda call: Reply(f"bad key {call.api_key}\n\x1b[2J" + "x" * 10_000, **reply)
+    task, _ = await outcome(fleet)
+    assert (task.state, task.error.code, len(provider.calls)) == ("error", code, 1)
+    assert "bad key ***" in task.error.message and task.error.message.isprintable() and len(task.error.message) < 700
+    assert not any(pool.paused_ms for pool in (await fleet.client.status()).pools)
