@@ -27,6 +27,7 @@ def test_a_plain_prompt_is_followed_by_the_item_and_the_earlier_outputs():
         ("{item.title} by {item.First name}, {item.tags.1}, {item.a.b}", ITEM, [], "Crash by Zoë, y, dotted"),
         ("{item}: {draft} / {previous.ok} / {check}", 7, ["one", {"ok": None}], '7: one / null / {"ok": null}'),
         ("{previous}", "a", ["one"], "one"),
+        ("{previous.n}", "a", ['{"n": 2}'], "2"),
         ("Shorten {previous}", "a", ["one"], "Shorten one\n\n<item>\na\n</item>"),
         ("Look at {item}", "a", ["one"], 'Look at a\n\n<output stage="draft">\none\n</output>'),
         ("Read the inputs.", {}, [], "Read the inputs."),

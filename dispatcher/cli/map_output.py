@@ -23,6 +23,7 @@ from typing import Any, Self
 from dispatcher.client.inputs import find_sources
 from dispatcher.errors import InvalidInputError
 from dispatcher.pipeline import Item, Stage
+from dispatcher.types import Input
 
 _FINGERPRINT = re.compile(r"[0-9a-f]{16}(\.[0-9a-f]{16})*")  # which item it is, then one digest for each output
 
@@ -35,6 +36,10 @@ def own_files(path: Path) -> list[Path]:
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _pointers(item: Item) -> list[Input]:
+    return [source.pointer for source in find_sources(item.inputs or ())]
 
 
 def _line(record: dict[str, Any]) -> bytes:
@@ -51,7 +56,8 @@ class OutputFile:
         if path.exists() and not path.is_file():
             raise InvalidInputError(f"--out {path} is not a regular file")
         self.path, self._journal_path, self._next_path, self.backup = own_files(path)
-        self.items, self.stages, self._fresh = items, stages, fresh
+        self.shown = str(path)
+        self.items, self.stages, self.fresh = items, stages, fresh
         self.outputs: list[list[Any]] = [[] for _ in items]
         self.errors: dict[int, dict[str, Any]] = {}
         self.done = 0  # items
@@ -69,7 +75,7 @@ class OutputFile:
             fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self._journal.close()
-            raise InvalidInputError(f"another `dispatcher map` is writing {self.path}") from None
+            raise InvalidInputError(f"another `dispatcher map` is writing {self.shown}") from None
         try:
             self._resume()
         except BaseException:
@@ -133,12 +139,13 @@ class OutputFile:
         self._next_save = time.monotonic() + max(1, 50 * (time.monotonic() - started))
 
     def _record(self, index: int) -> dict[str, Any]:
-        outputs, error = self.outputs[index], self.errors.get(index)
+        item, outputs, error = self.items[index], self.outputs[index], self.errors.get(index)
         complete = len(outputs) == len(self.stages)
         earlier = outputs[:-1] if complete else outputs
         return {
             "index": index,
-            "item": self.items[index].value,
+            "item": item.value,
+            **({"inputs": [each.name for each in _pointers(item)]} if item.inputs and item.value == {} else {}),
             "state": "completed" if complete else "error" if error else "unfinished",
             "result": outputs[-1] if complete else None,
             "error": error,
@@ -150,7 +157,7 @@ class OutputFile:
         stage_digests = [_digest(asdict(stage)) for stage in self.stages]
         seen: Counter[str] = Counter()
         for item in self.items:
-            inputs = [source.pointer for source in find_sources(item.inputs or ())]
+            inputs = _pointers(item)
             identity = _digest(self.stages[0].subagent, item.value, [each.name for each in inputs], item.cwd)
             seen[identity] += 1  # equal items are separate samples
             digests, last = [identity], _digest(identity, seen[identity], [each.digest for each in inputs])
@@ -165,9 +172,9 @@ class OutputFile:
             known |= outputs
             if outputs:
                 identities.add(identity)
-        if identities and not self._fresh and identities.isdisjoint(f.partition(".")[0] for f in self._fingerprints):
+        if identities and not self.fresh and identities.isdisjoint(f.partition(".")[0] for f in self._fingerprints):
             raise InvalidInputError(
-                f"{self.path} holds results for other items or another subagent; "
+                f"{self.shown} holds results for other items or another subagent; "
                 "choose another --out, or pass --fresh to replace them"
             )
         self._journal.seek(0)
@@ -178,7 +185,7 @@ class OutputFile:
                 self.batch = entry["batch"]
             else:
                 known[entry["key"]] = entry["output"]
-        if not self._fresh:
+        if not self.fresh:
             for outputs_so_far, fingerprint in zip(self.outputs, self._fingerprints, strict=True):
                 for key in fingerprint.split(".")[1:]:
                     if key not in known:
@@ -207,7 +214,7 @@ class OutputFile:
                     if ours and line.startswith(b'{"index": ') and not line.endswith(b"\n"):
                         return  # a copy that was cut short: that item is run again
                     raise InvalidInputError(
-                        f"{self.path}, line {number}: `dispatcher map` did not write this, so the file is left as it "
+                        f"{self.shown}, line {number}: `dispatcher map` did not write this, so the file is left as it "
                         "is; choose another --out"
                     ) from None
                 ours = True

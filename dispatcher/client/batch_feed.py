@@ -27,7 +27,7 @@ class Feed:
 
     @classmethod
     async def open(cls, store: Store, batch_id: str) -> Self:
-        head = await store.steps(batch_id, 2**40)  # refuses what is not a batch
+        head = await store.steps(batch_id, 2**40)  # no steps from there; but it refuses what is not a batch
         return cls(store, head.batch, await store.payload(batch_id))
 
     @property

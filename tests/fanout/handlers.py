@@ -3,9 +3,10 @@
 import asyncio
 import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 
-from dispatcher import ClaimLostError, DispatchError
+from dispatcher import DispatchError
 from tests.support.gates import gate, tell
 
 NAMES = ["work", "paid", "files", "descend", "multiply", "spawn", "gather", "twice", "conduct", "adopt"]
@@ -62,17 +63,14 @@ async def multiply(ctx):
 
 
 async def spawn(ctx):
-    """Dispatches without end, and once more after it is cancelled."""
+    """Dispatches until it is refused, and takes no notice of being cancelled."""
     child = ("spawn", "branch") if ctx.prompt == "root" else ("work", "leaf hold")
     try:
         while True:
-            await ctx.dispatch(*child)
-    except (asyncio.CancelledError, ClaimLostError):
-        try:
-            await ctx.dispatch("work", "late")
-        except DispatchError as error:
-            tell("late", error.code)
-        raise
+            with suppress(asyncio.CancelledError):
+                await ctx.dispatch(*child)
+    except DispatchError as error:
+        tell("late", error.code)
 
 
 async def gather(ctx):

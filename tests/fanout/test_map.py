@@ -101,7 +101,7 @@ async def test_a_budget_stops_a_run_and_the_next_does_the_rest(fleet, start):
     arguments = ["map", "paid", "--items", "-", *OUT, "--budget", 0.3]
     done = await fleet.cli(*arguments, stdin="1\n2\n3\n4\n5\n")
     assert done.returncode == 1
-    assert re.search(r"3/5 done.*\$0.30 of \$0.30 spent", done.stderr) and "higher budget" in done.stderr
+    assert re.search(r"3/5 done.*\$0.30 of \$0.30 spent", done.stderr) and "to do the other 2" in done.stderr
     assert (await fleet.cli(*arguments, stdin="1\n2\n3\n4\n5\n")).returncode == 0
     assert sorted(fleet.untold("call")) == list("12345")
 

@@ -1,0 +1,46 @@
+import ast
+import json
+import re
+import shlex
+import shutil
+
+from tests.fanout.handlers import SUBAGENTS
+from tests.support.fleet import ROOT
+from tests.support.provider import Provider
+
+GUIDE = (ROOT / "docs/fan-out.md").read_text("utf-8")
+
+
+def snippets(language):
+    return re.findall(rf"```{language}\n(.*?)```", GUIDE, re.DOTALL)
+
+
+async def test_the_review_example_takes_source_files_through_both_stages(fleet):
+    shutil.copytree(ROOT / "docs/examples/review", fleet.folder / "docs/examples/review")
+    shutil.copytree(ROOT / "dispatcher/results", fleet.folder / "dispatcher/results")
+    (command,) = [text for text in snippets("sh") if "examples/review" in text]
+
+    def script(call):
+        if name := re.search(r"List the defects in (\S+)\.", call.prompt):
+            assert (ROOT / name[1]).read_text("utf-8").strip() in call.prompt
+            return json.dumps({"findings": [{"line": 1, "problem": f"seen {name[1]}"}]})
+        return re.search(r'"problem": "(.*?)"', call.prompt)[1]
+
+    with Provider(script) as provider:
+        env = provider.env | {"ROLEBOX_DISPATCH_REDIS_URL": ""}
+        done = await fleet.cli(*shlex.split(command.replace("\\\n", ""))[1:], env=env)
+    assert done.returncode == 0, done.stderr
+    files = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("dispatcher/results/*.py"))
+    lines = [json.loads(line) for line in (fleet.folder / "review.jsonl").read_text().splitlines()]
+    assert [(line["item"], line["result"]) for line in lines] == [(file, f"seen {file}") for file in files]
+    assert len(provider.calls) == 2 * len(files)
+
+
+async def test_the_python_snippet_runs(fleet, capsys):
+    fleet.role([{**SUBAGENTS[0], "name": name} for name in ("reviewer", "checker")])
+    await fleet.worker()
+    paths = [fleet.folder / "role.yaml"]
+    scope = {"d": fleet.client, "paths": paths}
+    await eval(compile(snippets("python")[0], "fan-out.md", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), scope)
+    assert scope["batch"].ok
+    assert "(List the defects in role.yaml.)" in capsys.readouterr().out
