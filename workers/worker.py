@@ -26,7 +26,7 @@ from workers.runners import Runners
 log = structlog.get_logger()
 
 _OUTCOMES_A_CALL = 100
-_SLEEP_SECONDS = 10
+_SLEEP_SECONDS = 2  # only by a pop that does not come back is a dead connection noticed
 
 
 class TaskWorker(ArqWorker):

@@ -12,6 +12,7 @@ import random
 import time
 from collections import deque
 from contextlib import suppress
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +65,7 @@ class Link:
         call = _Call(command, loop.create_future(), binary, extra_seconds, time.monotonic())
         self._calls.append(call)
         if self._pump is None:
-            self._pump = loop.create_task(self._run())
+            self._pump = loop.create_task(self._run(), context=Context())  # so that its log names no one task
         return call.reply
 
     async def close(self) -> None:
@@ -142,7 +143,8 @@ class Link:
         self._failures = 0
 
     async def _retry_after(self, error: Exception) -> None:
-        if isinstance(error, AuthenticationError) and not self.reached:
+        # On a Unix socket, redis-py wraps it in a ConnectionError.
+        if not self.reached and any(isinstance(each, AuthenticationError) for each in (error, error.__cause__)):
             raise ConfigError(f"Redis at {self._server} refused the user name or password")
         failure = UnavailableError(self._server.explain(error))
         if not self.reached:
