@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import asyncio
 import shutil
-import signal
+import logging
 import sys
 import tempfile
 import time
@@ -28,12 +28,12 @@ def main() -> int:
     parser.add_argument("--workers", type=_count, default=4, help="processes (default: %(default)s)")
     options = parser.parse_args()
 
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))  # so that no process is left behind
+    logging.getLogger("dispatcher").setLevel(logging.ERROR)  # the producers would warn of each outage
     folder, started = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
     print(f"Seed {options.seed}. The record and the logs are in {folder}, which is kept if there is a violation.")
     try:
         asyncio.run(run(folder, **vars(options)))
-    except KeyboardInterrupt:
+    except (KeyboardInterrupt, asyncio.CancelledError):
         return 130
     entries = Record(folder).read()
     found = violations(entries)

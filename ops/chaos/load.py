@@ -16,7 +16,9 @@ from ops.chaos.handlers import CALL_COST
 from ops.chaos.record import Record
 
 MODELS = {"work": "chaos/wide", "tree": "chaos/wide", "thread": "chaos/narrow", "paid": "chaos/narrow"}
-_PRODUCERS = 32
+_PRODUCERS = 48
+# A thread cannot be stopped, so it has to be over within the tenth of the lease that a worker has to stop its tasks.
+_LONGEST_SECONDS = {"work": 0.3, "tree": 0.1, "thread": 0.1, "paid": 0.5}
 
 Order = dict[str, Any]
 
@@ -88,7 +90,7 @@ class Request:
         tasks = []
         for _ in range(10):
             member = self._random.choice([None, *members])
-            order = self._order(members[member or "ada"], self._name)
+            order = self._order(members[member or "cy"], self._name)
             # Whoever takes a task from the board may have either model.
             order["limits"] = [*(order["limits"] if member else ()), f"team {self._name}"]
             tasks.append(self._follow(team.assign(json.dumps(order), member, task_id=self._new_id()), order))
@@ -125,7 +127,7 @@ class Request:
     def _order(self, subagent: str, parent: str | None, name: str = "", depth: int = 1) -> Order:
         """What the handler is to do, and the limits that it counts against. The sync lane has no `parent`."""
         rng, model = self._random, MODELS[subagent]
-        order: Order = {"seconds": round(rng.expovariate(1 / 0.05), 3), "limits": [f"slots {model}"]}
+        order: Order = {"seconds": round(rng.uniform(0, _LONGEST_SECONDS[subagent]), 3), "limits": [f"slots {model}"]}
         if parent:
             order["limits"] += [f"background {model}", f"parent {model} {parent}"]
             order["fails"] = rng.random() < 0.03

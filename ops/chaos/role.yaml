@@ -5,13 +5,13 @@ subagents:
   - {name: thread, handler: "ops.chaos.handlers:thread", model: chaos/narrow}
   - {name: paid, handler: "ops.chaos.handlers:paid", model: chaos/narrow}
 models:
-  chaos/narrow: {maxConcurrent: 7, syncReservedSlots: 1}
+  chaos/narrow: {maxConcurrent: 20, syncReservedSlots: 1}
 dispatch:
-  maxConcurrent: 16
+  maxConcurrent: 40
   syncReservedSlots: 2
   maxActivePerParent: 3
   maxConcurrentMembers: 2
-  maxQueueDepth: 40
+  maxQueueDepth: 150
   maxAttempts: 3
   # Short, so that recovery and back-pressure come round many times in a run.
   leaseMs: 2000

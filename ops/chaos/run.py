@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import signal
 import time
 from pathlib import Path
 
@@ -23,6 +24,9 @@ _STALL_SECONDS = 45
 
 async def run(folder: Path, *, seed: int, tasks: int, faults: int, workers: int) -> None:
     """Leaves its record, and the processes' logs, in `folder`."""
+    main = asyncio.current_task()
+    assert main
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, main.cancel)  # so that no process is left behind
     record = Record(folder)
     async with set_stage(folder, workers) as stage, Dispatcher(stage.producers.url, "dispatch") as client:
         lease_seconds = _note_settings(record)
