@@ -1,0 +1,158 @@
+"""Redis restarts, with its data or without, and the network to it fails. Nobody has to restart anything."""
+
+import asyncio
+
+import pytest
+
+from dispatcher import Dispatcher
+from dispatcher.errors import NotFoundError, UnavailableError
+from ops.chaos.proxy import Proxy
+from tests.support.agents import ROOMY, ended
+from tests.support.fleet import Fleet, eventually
+from tests.support.outages import DURABLE, NO_TIMERS, fleet_on, notices
+from tests.support.servers import RedisServer
+
+
+@pytest.fixture
+async def durable(fleet):
+    with RedisServer(*DURABLE) as server:
+        async with fleet_on(server, fleet) as durable:
+            yield durable
+
+
+@pytest.fixture
+async def forgetful(fleet):
+    with RedisServer() as server:
+        async with fleet_on(server, fleet) as forgetful:
+            yield forgetful
+
+
+@pytest.fixture
+async def proxied(tmp_path):
+    """A fleet with no worker, and a proxy in front of its Redis."""
+    with RedisServer(tcp=True) as server:
+        async with Fleet(server, tmp_path) as fleet, Proxy(server.port) as proxy:
+            await fleet.publish()
+            yield fleet, proxy
+
+
+async def test_a_restart_in_mid_run_loses_no_task_and_repeats_none(durable):
+    fleet = durable
+    fleet.role(**ROOMY | NO_TIMERS | {"maxConcurrent": 4, "leaseMs": 60_000})
+    *_, sweeper = await asyncio.gather(fleet.worker(), fleet.worker(), fleet.sweeper())
+    tasks = [await fleet.client.dispatch("hold", "go", parent="req") for _ in range(30)]
+    waiting = asyncio.ensure_future(ended(fleet, tasks))
+    for _ in range(4):
+        await fleet.told("started")
+
+    fleet.server.kill()
+    fleet.open("go")  # so that these four end during the outage
+    during = asyncio.ensure_future(fleet.client.dispatch("echo", "sent during it", parent="other"))
+    await fleet.processes[0].logged("cannot reach Redis")
+    fleet.server.start()
+
+    assert [(task.state, task.attempts) for task in await waiting] == [("completed", 1)] * 30
+    assert len(fleet.untold("started")) == 26
+    assert sorted(await notices(fleet)) == sorted((task.id, "completed") for task in tasks)
+    assert (await fleet.client.wait((await during).id, 60)).state == "completed"
+    await fleet.client.set_config({"unreadRetentionMs": 1, "globalSweepIntervalMs": 50})
+    await eventually(lambda: not fleet.redis.exists("dispatch:tasks"))
+    assert await sweeper.stop() == 0
+
+
+async def test_an_outage_longer_than_the_lease_stops_the_tasks_and_uses_no_attempt(durable):
+    fleet = durable
+    fleet.role(leaseMs=3000, maxAttempts=1, **NO_TIMERS)
+    *workers, _ = await asyncio.gather(fleet.worker("--max-jobs", 1), fleet.worker("--max-jobs", 1), fleet.sweeper())
+    tasks = [await fleet.client.dispatch("hold", "go", parent="req") for _ in workers]
+    for _ in tasks:
+        await fleet.told("started")
+
+    fleet.server.kill()
+    for worker in workers:
+        await worker.logged("task handed back")
+    await asyncio.sleep(0.4)  # the last tenth of the lease, which no process marks
+    fleet.server.start()
+    for _ in tasks:
+        await fleet.told("started")
+    fleet.open("go")
+    assert [(task.state, task.attempts) for task in await ended(fleet, tasks)] == [("completed", 1)] * 2
+
+
+async def test_after_a_restart_with_no_data_the_fleet_drops_its_tasks_and_works_on_with_its_settings(forgetful):
+    fleet = forgetful
+    fleet.role(leaseMs=2000, maxConcurrent=7, **NO_TIMERS)
+    worker, _ = await asyncio.gather(fleet.worker("--max-jobs", 1), fleet.sweeper())
+    lost = await fleet.client.dispatch("hold", "never", parent="req")
+    await fleet.told("started")
+    fleet.server.kill()
+    fleet.server.start()
+
+    await worker.logged("the lease is renewed")
+    with pytest.raises(NotFoundError, match="unknown or expired"):
+        await fleet.client.wait(lost.id)
+    assert await fleet.client.run("echo", "its place is free", parent="req") == "its place is free"
+    assert (await fleet.client.config()).settings.max_concurrent == 7
+    await eventually(lambda: has_sweeper(fleet))
+
+
+async def has_sweeper(fleet):
+    return (await fleet.client.status()).sweeper
+
+
+async def test_a_job_that_an_old_snapshot_offers_again_runs_once_more_and_ends_once(forgetful):
+    fleet = forgetful
+    fleet.role(leaseMs=60_000, **NO_TIMERS)
+    await fleet.publish()
+    task = await fleet.client.dispatch("hold_in_thread", "go", parent="req")
+    fleet.redis.save()
+    worker = await fleet.worker()
+    await fleet.told("started")
+    fleet.server.kill()
+    fleet.server.start()
+    await fleet.client.set_config({"leaseMs": 2000})
+
+    await fleet.told("started")  # on the same worker, whose first thread is still there
+    fleet.open("go")
+    assert await fleet.client.result(await fleet.client.wait(task.id, 60)) == "go"
+    await worker.logged("task ended", 2)
+    assert await worker.stop() == 0
+    assert (fleet.untold("started"), await notices(fleet)) == ([], [(task.id, "completed")])
+    assert [line for line in worker.logs if line.get("level") == "error"] == []
+
+
+@pytest.mark.parametrize("reset", [True, False], ids=["the connection is reset", "the peer falls silent"])
+async def test_a_submission_whose_reply_is_lost_makes_one_task(proxied, reset):
+    fleet, proxy = proxied
+    async with Dispatcher(proxy.url) as client:
+        client.store.link.reply_seconds = 0.5
+        proxy.lose("replies")
+        submitting = asyncio.ensure_future(client.dispatch("echo", "", parent="req"))
+        await proxy.lost.wait()
+        proxy.heal(reset=reset)
+        assert [await submitting] == await fleet.client.tasks()
+
+
+async def test_a_wait_notices_that_its_subscription_has_fallen_silent(proxied, monkeypatch):
+    fleet, proxy = proxied
+    monkeypatch.setattr("dispatcher.store.signals._PING_SECONDS", 0.2)
+    task = await fleet.client.dispatch("echo", "", parent="req")
+    async with Dispatcher(proxy.url) as client:
+        inbox = asyncio.ensure_future(anext(client.notifications("req")))
+        await eventually(lambda: fleet.redis.pubsub_channels("*inbox*"))
+        proxy.lose("replies")
+        await fleet.client.cancel(task.id)
+        await proxy.lost.wait()
+        proxy.heal(reset=False)
+        assert (await asyncio.wait_for(inbox, 60)).task_id == task.id
+
+
+async def test_a_client_gives_up_after_its_patience_and_works_again_when_redis_is_back(durable):
+    await durable.publish()
+    async with Dispatcher(durable.url, patience=0.2) as client:
+        durable.server.kill()
+        with pytest.raises(UnavailableError, match="cannot reach Redis"):
+            await client.dispatch("echo", "", parent="req", task_id="refused")
+        durable.server.start()
+        await client.dispatch("echo", "", parent="req", task_id="accepted")
+        assert [task.id for task in await client.tasks()] == ["accepted"]
