@@ -57,7 +57,8 @@ class Feed:
         news = asyncio.Event()
         sent: dict[Topic, bytes] = {}
         if not self._readers:
-            self._latest.pop("fleet", None)  # as old as the last reader
+            # All but the history stopped when the last reader left.
+            self._latest = {topic: event for topic, event in self._latest.items() if topic == "history"}
             self._first_reader.set()
         self._readers.add(news)
         try:

@@ -14,7 +14,7 @@ CONTENT_TYPE = CONTENT_TYPE_PLAIN_0_0_4
 
 # Served as zero before they first happen: increase() cannot see the step that brings a series into being.
 _ENDS = dict.fromkeys(("completed", "error", "cancelled", "timeout"), 0)
-_RETRIES = dict.fromkeys(("worker_lost", "handed_back"), 0)
+_RETRIES = dict.fromkeys(("worker_lost", "handed_back", "rate_limit", "passing"), 0)
 _MODEL_REFUSALS = {"queue_full": 0}
 _FLEET_REFUSALS = dict.fromkeys(("budget", "depth", "members"), 0)
 

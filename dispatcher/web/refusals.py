@@ -10,6 +10,7 @@ from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from dispatcher.config import SettingError
 from dispatcher.errors import DispatchError, QueueFullError
@@ -71,4 +72,14 @@ async def _http_error(_: Request, error: HTTPException) -> JSONResponse:
     return refusal(error.status_code, _CODES.get(error.status_code, "invalid"), error.detail, error.headers)
 
 
-HANDLERS = {DispatchError: _dispatch_error, RequestValidationError: _invalid_request, HTTPException: _http_error}
+async def _caller_left(_: Request, error: ClientDisconnect) -> JSONResponse:
+    """Nobody reads this. It keeps an upload that was given up from being logged as a crash."""
+    return refusal(400, "invalid", "the body ended early")
+
+
+HANDLERS = {
+    DispatchError: _dispatch_error,
+    RequestValidationError: _invalid_request,
+    HTTPException: _http_error,
+    ClientDisconnect: _caller_left,
+}

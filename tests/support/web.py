@@ -19,9 +19,10 @@ TOKEN = "a-token-for-the-tests"
 
 
 def program(*names):
-    if found := next(filter(None, map(shutil.which, names)), None):
-        return found
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not on PATH")
+    found = next(filter(None, map(shutil.which, names)), None)
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not on PATH")
+    return found
 
 
 def http_client(url, **options):

@@ -112,6 +112,10 @@ async def test_serve_logs_no_token_and_stops_cleanly_with_callers_waiting(fleet)
     assert url.startswith("http://127.0.0.1:")
     async with http_client(url, auth=("", TOKEN)) as http, listening(http) as heard:
         assert "ROLEBOX_METRICS" in (await http.get("/metrics", params={"token": TOKEN})).text
+        _, upload = await asyncio.open_connection("127.0.0.1", http.base_url.port)
+        head = f"POST /api/tasks HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\n"
+        upload.write(f"{head}Content-Length: 9\r\n\r\n{{".encode())
+        upload.close()  # given up half-way, which is no fault of the server's
         waiting = asyncio.create_task(http.get(f"/api/tasks/{task.id}?wait=300"))
         await eventually(lambda: fleet.redis.pubsub_channels(f"*{task.id}"))
         assert await server.stop() == 0

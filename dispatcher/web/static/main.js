@@ -7,7 +7,7 @@ import { requests } from "./requests.js";
 import { showSettings } from "./settings.js";
 import { summary } from "./summary.js";
 import { refreshTask } from "./task.js";
-import { joined } from "./words.js";
+import { count, joined } from "./words.js";
 
 let history = [];
 let subagents = [];
@@ -30,7 +30,7 @@ function showFleet(fleet) {
   render(byId("requests"), requests(fleet, subagents[0]?.id));
   render(byId("pools"), pools(fleet));
   render(byId("workers"), workers(fleet));
-  render(byId("sweeper"), fleet.status.sweeper ? "sweeper running" : "no sweeper");
+  render(byId("processes"), joined(count(fleet.status.workers.length, "worker"), count(fleet.status.sweepers.length, "sweeper")));
   render(byId("teams"), teams(fleet));
   refreshTask(fleet.status.now);
 }
@@ -39,7 +39,7 @@ function showProblem({ code, message }) {
   if (code === "unpublished") {
     byId("fleet").hidden = true;
     const advice = [" Start ", h("code", "dispatcher worker"), " or ", h("code", "dispatcher up"), ", and it shows here."];
-    setLink("empty", "No fleet yet", h("strong", "There is no fleet in this namespace yet."), advice);
+    setLink("vacant", "No fleet yet", h("strong", "There is no fleet in this namespace yet."), advice);
   } else {
     const headline = code === "unavailable" ? "The server has lost Redis" : "The server cannot read the fleet";
     setLink("lost", "Disconnected", h("strong", headline), ` (${message}).`, staleness());

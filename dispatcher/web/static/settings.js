@@ -136,7 +136,8 @@ function control(key, common) {
 function toolList() {
   const names = (key) => asText(shown(key)).split(/[\s,]+/).filter(Boolean);
   const has = (key, tool) => names(key).some((pattern) => glob(pattern).test(tool.name));
-  const denied = (tool) => (tool.working || has("deniedTools", tool)) && !has("allowedTools", tool);
+  const gated = shown("plannerOnly");
+  const denied = (tool) => gated && (tool.working || has("deniedTools", tool)) && !has("allowedTools", tool);
 
   function toggle(tool, deny) {
     const [into, outOf] = deny ? ["deniedTools", "allowedTools"] : ["allowedTools", "deniedTools"];
@@ -145,7 +146,7 @@ function toolList() {
   }
 
   const sources = [...new Set([inForce("deniedTools").source, inForce("allowedTools").source])].join(", ");
-  return h("fieldset.tools", { disabled: !shown("plannerOnly") },
+  return h("fieldset.tools", { disabled: !gated },
     h("legend", "Tools denied to the planner ", h("span.source", sources)),
     config.tools.length === 0 && h("p.muted", "No live worker has published its tools."),
     config.tools.map((tool) =>

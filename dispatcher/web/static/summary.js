@@ -14,7 +14,7 @@ export function summary(fleet, history) {
   const running = Math.max(sum(status.pools, (pool) => pool.active) - status.unclaimed, 0);
   const waits = waiting(fleet);
   const waiters = sum([...waits.values()], Number);
-  const reasons = [...waits].sort((a, b) => b[1] - a[1]).map(([why, tasks]) => `${REASONS[why]} (${number(tasks)})`);
+  const reasons = [...waits].sort((a, b) => b[1] - a[1]).map(([why, tasks]) => `${REASONS[why] ?? why} (${number(tasks)})`);
   return [
     tile("Running", number(running), isLimit(slots) && `of ${count(slots, "slot")}`,
       joined(`${number(totals.completed)} completed`, `${number(totals.failed)} failed`, `${number(totals.cancelled)} cancelled`),

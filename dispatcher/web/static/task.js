@@ -6,6 +6,7 @@ import { taskRow } from "./requests.js";
 import { age, count, dollars, duration, isLive, joined, link, number, pill, remark, title } from "./words.js";
 
 const PROMPT_CHARS = 16_000;
+const TITLE_CHARS = 60; // more may not fit the heading
 const CHILDREN_SHOWN = 20;
 
 const dialog = byId("task");
@@ -84,6 +85,7 @@ function draw() {
   render(byId("task-texts"), task && texts(view));
   byId("task-actions").hidden = !task;
   if (!task) return;
+  if (!isLive(task) && byId("task-stops").contains(document.activeElement)) byId("task-close").focus();
   byId("task-stops").hidden = !isLive(task);
   byId("interrupt").hidden = message.hidden = task.items !== null; // a batch has no conversation
   message.elements.text.placeholder = isLive(task) ? "Tell it something" : "A message wakes its session as a new task";
@@ -93,6 +95,7 @@ function facts(task) {
   const { usage, activity } = task;
   const rows = {
     Id: h("code", task.id),
+    Description: task.description.length > TITLE_CHARS && task.description,
     Subagent: joined(task.subagent, task.model),
     Parent: task.nested && h("a", { href: link(task.parent) }, task.parent),
     Request: task.request,
