@@ -42,20 +42,35 @@ async def test_it_recovers_all_of_a_dead_workers_tasks_when_no_worker_is_left_to
     assert {task.state for task in await stage.client.tasks(limit=300)} == {"pending"}
 
 
-async def test_after_a_silence_it_gives_workers_a_moment_since_redis_may_have_been_away(stage):
+async def test_after_a_silence_it_waits_a_moment_for_workers_and_no_longer_for_a_newcomer(stage):
     await stage.set(leaseMs=100_000)
-    await stage.add("of the living")
-    await stage.claim(worker="living")
-    await stage.add("of the dead")
-    await stage.claim(worker="dead")
+    await stage.add("task")
+    await stage.claim()
+    stage.advance(200_000)
+    for _ in range(2):
+        await stage.store.heartbeat("newcomer")
+    assert await stage.states("task") == ["running"]
+    stage.advance(3000)
+    await (await chores(stage)).recover_leases()
+    assert await stage.states("task") == ["pending"]
+
+
+async def test_once_a_worker_is_back_from_an_outage_the_others_get_a_whole_lease(stage):
+    await stage.set(leaseMs=100_000)
+    for worker in ("quick", "slow", "dead"):
+        await stage.add(worker)
+        await stage.claim(worker=worker)
     sweeper = await chores(stage)
 
     stage.advance(200_000)
     await sweeper.recover_leases()
-    await stage.store.heartbeat("living")
-    stage.advance(3000)
+    for back in (["quick"], ["quick"], ["quick", "slow"]):
+        for worker in back:
+            await stage.store.heartbeat(worker)
+        assert await stage.states("quick", "slow", "dead") == ["running"] * 3
+        stage.advance(35_000)
     await sweeper.recover_leases()
-    assert await stage.states("of the living", "of the dead") == ["running", "pending"]
+    assert await stage.states("quick", "slow", "dead") == ["running", "running", "pending"]
 
 
 DAMAGE = {

@@ -1,6 +1,6 @@
 -- Noticing dead workers. Every worker and sweeper does it as part of its heartbeat, so none of them is essential.
 
-local MAX_GRACE_MS = 3000
+local FIRST_GRACE_MS = 3000
 
 local function forget(worker)
   call('ZREM', key('workers'), worker)
@@ -21,16 +21,24 @@ local function evict(worker, uses_attempt)
   return false
 end
 
--- Replies with the milliseconds until there could be something to recover.
-local function recover()
-  -- If nobody has been heard for a while, it may be Redis that was away. Live workers then get a moment to come back
-  -- and hand in their tasks, so that an outage uses up no attempts.
-  local pulse = records.get('pulse')
-  if now - (pulse.active_at or now) > config.leaseMs / 2 then
-    pulse.next_at = now + math.min(config.leaseMs, MAX_GRACE_MS)
+-- If nobody has been heard for a while, it may be Redis that was away. Live workers then get a moment to come back and
+-- hand in their tasks, so that an outage uses up no attempts. One that does come back shows that it was an outage, and
+-- the rest get a whole lease, since a connection that fell silent takes seconds to give up.
+local function grace_ms(last_heard)
+  local pulse, silence = records.get('pulse'), config.leaseMs / 2
+  if now - (pulse.active_at or now) > silence then
+    pulse.back_at, pulse.next_at = now, now + math.min(config.leaseMs, FIRST_GRACE_MS)
   end
   pulse.active_at = now
-  if now < (pulse.next_at or 0) then return pulse.next_at - now end
+  local back_at = tonumber(pulse.back_at)
+  if back_at and last_heard and last_heard < back_at - silence then pulse.next_at = back_at + config.leaseMs end
+  return (pulse.next_at or 0) - now
+end
+
+-- Replies with the milliseconds until there could be something to recover.
+local function recover(last_heard)
+  local grace = grace_ms(last_heard)
+  if grace > 0 then return grace end
   for _, worker in ipairs(due(key('workers'), now, 20)) do
     if not evict(worker, true) then return 0 end
   end
@@ -57,9 +65,9 @@ end
 -- `progress` lists {id, token, activity} for the tasks that have made some. With no `worker`, the caller is a sweeper,
 -- and `about` is its host.
 define_json('heartbeat', ACCEPTED, function(a)
-  local known = true
+  local expires_at
   if a.worker then
-    known = call('ZSCORE', key('workers'), a.worker) ~= false
+    expires_at = tonumber(call('ZSCORE', key('workers'), a.worker))
     leases.renew(a.worker)
     records.get('worker', a.worker).about = a.about
   else
@@ -73,7 +81,8 @@ define_json('heartbeat', ACCEPTED, function(a)
   end
   memo.jobs_changed = true -- in case a worker died with the wake token
   chores.rest()
-  return { known = known, next_check_ms = recover(), lease_ms = config.leaseMs }
+  local next_check_ms = recover(expires_at and expires_at - config.leaseMs)
+  return { known = not a.worker or expires_at ~= nil, next_check_ms = next_check_ms, lease_ms = config.leaseMs }
 end)
 
 -- A worker that shuts down hands back whatever it still holds. Says whether it is done.
