@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import json
 import os
 import secrets
@@ -62,8 +63,7 @@ async def run_worker(
         host = Host(role, (workspace or role.folder).resolve(), client, live, Capacity(max_jobs), servers)
         runners = Runners(host)
         exits.push_async_callback(runners.close)
-        for kind in sorted({each.kind for each in role.subagents.values()} if preload is None else preload):
-            await runners.get(kind)
+        await _load(runners, {each.kind for each in role.subagents.values()} if preload is None else preload)
 
         live.revision, live.config = await join_fleet(store, role, worker_id)
         exits.push_async_callback(_retire, store, worker_id)
@@ -91,6 +91,17 @@ async def run_worker(
         services = [worker.main(), live.follow(), tidy_as_tasks_end(store, live, host.workspace, ended)]
         await with_services(_work_until(stop, worker, grace), [*services, _publish_tools(host, lease)])
     log.info("worker stopped", worker=worker_id)
+
+
+async def _load(runners: Runners, kinds: Iterable[str]) -> None:
+    """What is imported lives as long as the process, and collecting among it would add a third to the start-up."""
+    gc.disable()
+    try:
+        for kind in sorted(kinds):
+            await runners.get(kind)
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 async def _work_until(stop: asyncio.Event, worker: TaskWorker, grace: float) -> None:
