@@ -15,12 +15,12 @@ from dispatcher import Dispatcher
 from dispatcher.cli.connect import connect
 from dispatcher.cli.frame import Options, command
 from dispatcher.cli.printing import note, print_json, print_result
-from dispatcher.cli.producer import Cwd, Inputs, Parent, Session
+from dispatcher.cli.producer import Cwd, Inputs, Parent, Session, read_text
 from dispatcher.cli.wording import dollars
 from dispatcher.client.tasks import new_id
 from dispatcher.config import PLANNER
 from dispatcher.errors import DispatchError
-from dispatcher.limits import MAX_MESSAGE_BYTES
+from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_PROMPT_BYTES
 from dispatcher.text import printable
 from dispatcher.types import Task
 
@@ -34,7 +34,7 @@ _GIVE_UP_SECONDS = 5
 @command
 async def ask(
     options: Options,
-    goal: Annotated[str, typer.Argument(metavar="GOAL", help="What you want done.")],
+    goal: Annotated[str, typer.Argument(metavar="GOAL", help="What you want done; - reads it from stdin.")],
     parent: Parent = None,
     inputs: Inputs = None,
     session: Session = None,
@@ -45,7 +45,7 @@ async def ask(
     from dispatcher.cli.ask_view import TreeView
     from dispatcher.tools.caller import first_of
 
-    task_id = new_id()
+    goal, task_id = read_text("the goal", goal, MAX_PROMPT_BYTES), new_id()
     async with connect(options, start=True, needs=[PLANNER]) as client:
         # A follow-up stays in its request, where the planner's tools can reach the earlier tasks.
         request = parent or ((await client.get(session)).request if session else f"ask-{task_id}")
@@ -57,7 +57,7 @@ async def ask(
             )
             async with TreeView(client, task_id) as view:
                 await first_of(client.wait(task_id), view.follow(), _answer(client, task, view), seconds=None)
-        except asyncio.CancelledError:
+        except BaseException:  # nobody would be left to read the report
             with suppress(DispatchError, TimeoutError):
                 async with asyncio.timeout(_GIVE_UP_SECONDS):
                     await client.cancel(task_id)

@@ -82,7 +82,7 @@ class TreeView:
 
     async def _branch(self, task: Task, own: str, below: str, room: int) -> list[Text]:
         """At most `room` lines. Live children go before ended ones, and only a live task is opened."""
-        lines = [Text(own, "dim") + _line(task)]
+        lines = [Text.assemble((own, "dim"), _line(task))]
         if room < 2 or (task.ended and own):
             return lines
         children = await self._client.children(task.id, limit=_CHILDREN_READ)

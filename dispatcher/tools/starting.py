@@ -90,7 +90,8 @@ async def dispatch(caller: Caller, args: DispatchArguments) -> Reply:
 
 @tool("delegate")
 async def delegate(caller: Caller, args: DelegateArguments) -> str:
-    """Start an unnamed, general subagent on a task, and return at once. Its result comes back as a message."""
+    """Start an unnamed, general subagent on a task, and return at once. Its result comes as a message, which
+    dispatch_wait waits for."""
     options = TaskOptions(description=args.description, cwd=caller.child_cwd(args.cwd))
     task = await _start(caller, DELEGATE, args.prompt, options, sync=False)
     return as_json({"kind": "activation", "subagentId": task.id})

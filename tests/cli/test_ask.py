@@ -45,7 +45,7 @@ async def test_a_follow_up_continues_the_conversation_and_a_failure_exits_1(flee
     await fleet.worker()
     first = json.loads((await fleet.cli("ask", "one", "--json")).stdout)
     assert (first["result"], first["request_usage"]["sessions"]) == ("one", 1)
-    assert (await fleet.cli("ask", "two", "--session", first["id"])).stdout == "one\none\ntwo\n"
+    assert (await fleet.cli("ask", "-", "--session", first["id"], stdin="two")).stdout == "one\none\ntwo\n"
     broke = await fleet.cli("ask", "three", "--max-cost", "0.000001")
     assert (broke.returncode, broke.stdout) == (1, "")
     assert "maxCostPerRequest" in broke.stderr
@@ -76,6 +76,5 @@ async def test_on_a_terminal_it_asks_draws_the_tree_and_cancels_it_on_ctrl_c(fle
         loop.remove_reader(ours)
         os.close(ours)
         os.close(theirs)
-    print(screen.decode())
     assert ask.returncode == 130
     assert {task.state for task in await fleet.client.tasks()} == {"cancelled"}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from dispatcher import TaskFailedError
 from dispatcher.config import PLANNER
 from tests.support.fleet import eventually
 from tests.support.folders import write_files
@@ -226,6 +227,17 @@ async def test_subagents_get_the_roles_mcp_tools_and_a_bash_without_keys_and_can
     assert set(await eventually(catalogue)) >= {*WORKING, "docs_crash", "dispatch", "todo_write"}
 
 
+async def test_a_server_that_does_not_start_fails_only_the_agents_that_could_use_it(fleet, provider):
+    models = {"test/m": {"baseUrl": provider.url}}
+    subagents = [{"name": "needs"}, {"name": "bare", "permission": {"allow": ["Read"], "deny": ["*"]}}]
+    fleet.role(subagents, top={"model": "test/m", "models": models, "mcp": {"docs": {"command": ["false"]}}})
+    await fleet.worker()
+    with pytest.raises(TaskFailedError, match="The MCP server 'docs' did not start"):
+        await fleet.client.run("needs", "go", parent="r")
+    await fleet.client.run("bare", "go", parent="r")
+    assert [list(call.tools) for call in provider.calls] == [["Read"]]
+
+
 async def test_a_whole_run_stages_600_files_corrects_a_stuck_child_and_keeps_its_conversation_small(fleet, provider):
     files = {f"src/m{n // 24:02}/f{n:03}.txt": f"file {n:03} " + "lorem ipsum " * 90 for n in range(600)}
     write_files(fleet.folder, files)
@@ -268,6 +280,4 @@ async def test_a_whole_run_stages_600_files_corrects_a_stuck_child_and_keeps_its
     assert await fleet.client.result(await fleet.client.wait(task.id)) == "600 files reviewed"
     last = calls_to(provider, "boss")[-1]
     assert json.loads(last.tool_results[0])["batches"] == 25
-    share = len(json.dumps(last.body)) / sum(map(len, files.values()))
-    print(f"the planner's last request, tools included, is {share:.1%} of the payloads")
-    assert share < 0.05
+    assert len(json.dumps(last.body)) < 0.05 * sum(map(len, files.values()))  # tool schemas included
