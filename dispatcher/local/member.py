@@ -37,7 +37,10 @@ async def serve(orders: Orders, stop: asyncio.Event) -> None:
         for key in orders.needed_models:
             models.get(key)  # raises for a missing key
         await models.aclose()
-    await run_worker(role, url, orders.namespace, stop=stop, workspace=workspace, grace=orders.grace)
+    kinds = {subagent.kind for subagent in role.subagents.values()}
+    if orders.needed_models == []:
+        kinds.discard("agent")  # its libraries take seconds to load
+    await run_worker(role, url, orders.namespace, stop=stop, workspace=workspace, grace=orders.grace, preload=kinds)
 
 
 def main() -> None:

@@ -42,7 +42,7 @@ class Orders:
     model: str | None
     workspace: str
     grace: float
-    needed_models: list[str]
+    needed_models: list[str] | None  # None if the owner has not said what it will run
     log_level: str
     import_path: list[str]  # the owner's, so that a handler which it can import is found
 
@@ -91,7 +91,7 @@ async def local_stack(
         async with Dispatcher(url, namespace) as client:
             await client.publish(role)
             routes = [await client.store.route(name) for name in needs]
-            models = [route["model"] for route in routes if route["kind"] == "agent"]
+            models = [route["model"] for route in routes if route["kind"] == "agent"] if needs else None
             dead = {worker.id for worker in (await client.status()).workers}  # their leases have yet to run out
             given, path = str(role.path.absolute()), [os.path.abspath(entry) for entry in sys.path]
             env = {REDIS_URL_VARIABLE: url, NAMESPACE_VARIABLE: namespace, _ROLE_VARIABLE: role_file}
