@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import shutil
 import logging
+import shutil
 import sys
 import tempfile
 import time

@@ -93,11 +93,12 @@ async def test_after_a_restart_with_no_data_the_fleet_drops_its_tasks_and_works_
         await fleet.client.wait(lost.id)
     assert await fleet.client.run("echo", "its place is free", parent="req") == "its place is free"
     assert (await fleet.client.config()).settings.max_concurrent == 7
-    await eventually(lambda: has_sweeper(fleet))
 
+    async def all_are_known_again():
+        status = await fleet.client.status()
+        return status.sweeper and "Read" in status.workers[0].tools
 
-async def has_sweeper(fleet):
-    return (await fleet.client.status()).sweeper
+    await eventually(all_are_known_again)
 
 
 async def test_a_job_that_an_old_snapshot_offers_again_runs_once_more_and_ends_once(forgetful):

@@ -16,18 +16,24 @@ from dispatcher.limits import MAX_OUTPUT_BYTES, PAGE_CHARS
 from tests.support.fleet import STOCK, eventually
 
 HANDLERS = """
+    import os, threading
+
     async def numbers(ctx):
         return "".join(f"{number:07}\\N{PARTY POPPER}" for number in range(int(ctx.prompt)))
 
     async def repeat(ctx):
         return "a" + "\\N{EURO SIGN}" * int(ctx.prompt)
+
+    async def on_a_dead_disk(ctx):
+        os.fsync = lambda file: threading.Event().wait()
+        return ctx.prompt
 """
 LONG = "long " * PAGE_CHARS
 
 
 @pytest.fixture
 async def client(fleet):
-    own = [{"name": name, "handler": f"handlers.py:{name}"} for name in ("numbers", "repeat")]
+    own = [{"name": name, "handler": f"handlers.py:{name}"} for name in ("numbers", "repeat", "on_a_dead_disk")]
     fleet.role([*STOCK, *own], handlers=HANDLERS)
     await fleet.worker()
     return fleet.client
@@ -121,11 +127,17 @@ async def test_only_a_long_result_gets_a_file_and_a_reader_who_cannot_see_it_los
     assert (page.text, page.file) == ("é", None)
 
 
-async def test_a_file_that_cannot_be_written_does_not_lose_the_result(fleet, client):
+async def test_a_file_that_cannot_be_written_or_not_in_time_does_not_lose_the_result(fleet, client):
     (fleet.folder / ".rolebox").write_text("a file, where a folder is needed")
-    task = await ran(client, "echo", LONG)
-    assert (await client.result(task), (await client.output(task.id)).file) == (LONG, None)
-    await fleet.processes[0].logged("the result is in Redis, but has no file")
+    refused = await ran(client, "echo", LONG)
+    (fleet.folder / ".rolebox").unlink()
+    await client.set_config({"materializeTimeoutMs": 50})
+    late = await ran(client, "on_a_dead_disk", LONG)
+
+    for task in (refused, late):
+        assert (await client.result(task), (await client.output(task.id)).file) == (LONG, None)
+    assert "materializeTimeoutMs" in (await fleet.processes[0].logged("has no file", 2))["reason"]
+    assert list(results_folder(fleet).glob("*.txt")) == []
 
 
 @pytest.mark.parametrize("by", ["the sweeper", "a worker"])
