@@ -1,0 +1,83 @@
+"""Every release must open what the earlier ones stored. `python -m tests.deploy.record` makes the dumps."""
+
+import json
+
+import pytest
+
+from dispatcher.store import library
+from tests.deploy import dumps
+from tests.support.agents import outcome, text_of
+from tests.support.provider import Provider
+
+
+@pytest.fixture(params=range(1, library.FORMAT + 1), ids="format {}".format)
+def stored(request, fleet):
+    dumps.load(fleet.redis, dumps.dump_path(request.param).read_text("utf-8"))
+    return fleet.client
+
+
+async def test_ended_work_is_read_whole(stored):
+    fenced = await stored.output("fenced")
+    assert (fenced.text, fenced.had_fence) == ("kept 東京", True)
+    assert (await stored.output("fenced", raw=True)).text == "Notes.\n```result\nkept 東京\n```"
+    first = await stored.output("long")
+    assert first.text + (await stored.output("long", offset=first.next_offset)).text == "é🙂 x" * 4001
+    failed = await stored.get("failed")
+    assert failed.state == "error" and "no such page" in failed.error.message
+    assert (await stored.output("talk")).text == "Hello, Ada."
+
+    notices = [(notice.task_id, notice.state) async for notice in stored.notifications("ended", follow=False)]
+    assert notices == [("fenced", "completed"), ("long", "completed"), ("failed", "error"), ("talk", "completed")]
+    usage = await stored.usage("ended")
+    assert (usage.limits.cost, usage.sessions) == (5, 4)
+    assert usage.cost == (usage.input_tokens + 2 * usage.output_tokens) / 1e6 > 0
+    assert usage.by_subagent["agent"] == (await stored.get("talk")).usage
+
+
+async def test_live_work_is_found_as_it_was_left(stored):
+    expected = {
+        "running": ("running", None),
+        "waiting": ("pending", "model_full"),
+        "dependant": ("pending", "dependency"),
+        "parked": ("parked", "children"),
+        "in-line": ("pending", "session"),
+    }
+    tasks = [await stored.get(task_id) for task_id in expected]
+    assert {task.id: (task.state, task.waiting_on) for task in tasks} == expected
+    assert [child.state for child in await stored.children("parked")] == ["completed", "running"]
+    assert (await stored.usage("live")).reserved.cost == 0.25
+    assert (await stored.batch("batch")).results == ["first item", None, None]
+    team = await (await stored.team("audit")).status()
+    assert [(member.name, member.state) for member in team.members] == [("ada", "idle"), ("bo", "working")]
+    settings = (await stored.config()).describe()["settings"]
+    assert (settings["maxConcurrent"]["value"], settings["models.narrow.maxConcurrent"]["value"]) == (10, 1)
+    # A producer that sends a task again across an upgrade still gets the same one.
+    assert (await stored.dispatch("queued", "urgent", parent="live", task_id="urgent")).priority == -1
+
+
+async def test_a_worker_finishes_the_live_work_and_repeats_nothing_that_had_ended(stored, fleet):
+    fleet.open("go")
+    fleet.advance(11_000)  # past the lease of the worker that was recorded
+    with Provider(lambda call: "Ada.") as provider:
+        dumps.write_role(fleet, provider)
+        await fleet.worker()
+        task, text = await outcome(fleet, "What is my name?", parent="ended", session="talk")
+    assert (task.state, text) == ("completed", "Ada.")
+    assert "My name is Ada." in provider.calls[0].transcript and "Hello, Ada." in provider.calls[0].transcript
+
+    async def result(task_id):
+        return await text_of(fleet, await stored.get(task_id))
+
+    assert json.loads(await result("running")) == {"checkpoint": {"saved by attempt": 1}, "messages": ["change course"]}
+    assert await result("waiting") == "read notes.txt=naïve"
+    assert await result("dependant") == "afterwards"
+    assert await result("parked") == "first child, hold the second child"
+    assert await result("in-line") == "third assignment"
+    await stored.wait("batch", 60)
+    assert (await stored.batch("batch")).results == ["first item", "hold the second item", "third item"]
+    usage = await stored.usage("live")
+    assert (usage.cost, usage.reserved.cost, usage.remaining.cost) == (0.5, 0, 1.5)  # the lost call, and its retry
+
+    ran = fleet.untold("ran")
+    assert ran.index("urgent") < ran.index("read") < ran.index("afterwards")
+    assert len(ran) == len(set(ran)) and not any(prompt.startswith("first") for prompt in ran)
