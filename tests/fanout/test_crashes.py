@@ -67,3 +67,17 @@ async def test_a_batch_waits_for_a_full_redis_and_if_it_stays_full_ends_and_can_
     fleet.redis.config_set("maxmemory", 0)
     fleet.open("a hold")
     assert (await fleet.client.orchestrate(*arguments, parent="req")).results == ["(a hold)", "(a x)"]
+
+
+async def test_a_batch_finishes_after_redis_has_lost_its_last_writes(fleet, start):
+    await start(watchdogIntervalMs=200)
+    task = await fleet.client.start_batch(["hold0", "hold1", "x"], stages("a"), parent="req", max_concurrency=1)
+    await fleet.told("held")
+    fleet.redis.save()
+    fleet.open("a hold0")
+    await fleet.told("held")
+    fleet.server.kill()
+    fleet.server.start()
+    fleet.open("a hold0", "a hold1")
+    await fleet.client.wait(task.id, 60)
+    assert (await fleet.client.batch(task.id)).results == ["(a hold0)", "(a hold1)", "(a x)"]

@@ -14,6 +14,8 @@ from collections import defaultdict
 from functools import partial
 from typing import Any
 
+import structlog
+
 from dispatcher.client.batch_feed import Feed
 from dispatcher.client.batch_items import unpack
 from dispatcher.config import DELEGATE
@@ -35,6 +37,8 @@ from workers.context import Context
 from workers.host import Host
 from workers.run import Run
 
+log = structlog.get_logger()
+
 _RETRY_SECONDS = 0.25
 _DESCRIPTION_CHARS = 80
 
@@ -44,9 +48,12 @@ class Runner:
         pass
 
     async def run(self, run: Run) -> str:
-        feed = await Feed.open(run.store, run.task.id)
         with run.store.signals.watch("steps", run.task.id) as watch:
-            await Driver(run, feed, watch).drive()
+            while True:
+                feed = await Feed.open(run.store, run.task.id)
+                if await Driver(run, feed, watch).drive():
+                    break
+                log.warning("Redis has lost steps of the batch; reading it again")
         summary = f"{feed.done} of {feed.total} items completed"
         if not feed.failed:
             return summary
@@ -72,10 +79,14 @@ class Driver:
         self._under_way: dict[int, Item] = {}
         self._completed: defaultdict[int, list[Step]] = defaultdict(list)  # of the items that are not over
         self._lines: list[asyncio.PriorityQueue[tuple[int, int]]] = []  # for each stage: (-stage, item) to submit
+        self._lined_up = self._submitted = 0  # steps
         self._stop: DispatchError | None = None
 
-    async def drive(self) -> None:
-        """Returns when every item is over. If no more can be submitted, raises why once its running steps end."""
+    async def drive(self) -> bool:
+        """Returns when every item is over, or with False if a failover has undone what this driver knows.
+
+        If no more can be submitted, it raises why once the running steps have ended.
+        """
         # Stages on one model share a line, in which later stages go first. A full queue holds up no other model.
         models = [(await self._run.store.route(stage.subagent or DELEGATE))["model"] for stage in self._feed.stages]
         lines = {model: asyncio.PriorityQueue[tuple[int, int]]() for model in models}
@@ -83,17 +94,22 @@ class Driver:
         async with asyncio.TaskGroup() as group:
             feeders = [group.create_task(self._submit_from(line)) for line in lines.values()]
             while not self._stop and await self._advance():
-                await self._watch.changed()
+                await self._changed()
             for feeder in feeders:
                 feeder.cancel()
         if self._stop:
             while await self._advance() and self._feed.batch.live_children:
-                await self._watch.changed()
+                await self._changed()
             raise self._stop
+        counts = self._feed.batch.items
+        return not self._under_way and counts is not None and counts.done >= self._feed.done
+
+    async def _changed(self) -> None:
+        await self._watch.changed(self._run.host.live.settings.watchdog_interval_ms / 1000)
 
     async def _advance(self) -> bool:
-        """Moves on the items whose steps have ended, and takes up new ones. Says whether any is under way."""
-        feed = self._feed
+        """Moves on the items whose steps have ended, and takes up new ones. Says whether more is to come."""
+        feed, submitted = self._feed, self._submitted
         async for step in feed.read():
             if feed.is_over(step.item):
                 self._completed.pop(step.item, None)
@@ -109,13 +125,15 @@ class Driver:
             if not feed.is_over(index):
                 self._under_way[index] = item
                 self._line_up(index)
-        return bool(self._under_way)
+        # If every step was submitted before the feed was read, and none is live, those still awaited were lost.
+        return bool(self._under_way and (submitted < self._lined_up or feed.batch.live_children))
 
     def _next_stage(self, index: int) -> int:
         return len(self._under_way[index].outputs) + len(self._completed.get(index, ()))
 
     def _line_up(self, index: int) -> None:
         stage = self._next_stage(index)
+        self._lined_up += 1
         self._lines[stage].put_nowait((-stage, index))
 
     async def _submit_from(self, line: asyncio.PriorityQueue[tuple[int, int]]) -> None:
@@ -125,6 +143,7 @@ class Driver:
                 # A step of an earlier attempt can end before its turn here.
                 if index in self._under_way and self._next_stage(index) == -rank:
                     await self._submit_patiently(index, self._under_way[index], [*self._completed.get(index, ())])
+                self._submitted += 1
         except (BudgetExceededError, StoreFullError) as error:
             self._stop = error
             self._watch.wake()
