@@ -18,7 +18,7 @@ import structlog
 
 from dispatcher import Dispatcher
 from dispatcher.config import FleetConfig, Role
-from dispatcher.errors import ConfigError, DispatchError
+from dispatcher.errors import ClaimLostError, ConfigError, DispatchError
 from dispatcher.store import Store
 from dispatcher.store.operating import StoredConfig
 from workers.host import Capacity, Host
@@ -55,6 +55,8 @@ async def run_worker(
     async with AsyncExitStack() as exits:
         client = await exits.enter_async_context(Dispatcher(url, namespace, patience=None))
         store = client.store
+        # Tasks that still wait for Redis at the very end learn of it in the way that they are made for.
+        exits.push_async_callback(store.link.close, lambda: ClaimLostError("the worker has stopped"))
         await refuse_evicting_server(store)
         # The role is tried out before it is published, so that a broken one changes nothing.
         stored = await store.settings()

@@ -11,6 +11,7 @@ import logging
 import random
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
@@ -56,11 +57,11 @@ class Link:
         self._pump: asyncio.Task[None] | None = None
         self._guard: asyncio.Task[None] | None = None
         self._failures = 0  # in a row
-        self._closed = False
+        self._refusal: Callable[[], DispatchError] | None = None  # once it is closed
 
     def send(self, *command: Argument, binary: bool = False, extra_seconds: float = 0) -> asyncio.Future[Any]:
-        if self._closed:
-            raise _closed()
+        if self._refusal:
+            raise self._refusal()
         loop = asyncio.get_running_loop()
         call = _Call(command, loop.create_future(), binary, extra_seconds, time.monotonic())
         self._calls.append(call)
@@ -68,12 +69,13 @@ class Link:
             self._pump = loop.create_task(self._run(), context=Context())  # so that its log names no one task
         return call.reply
 
-    async def close(self) -> None:
-        self._closed = True
+    async def close(self, refusal: Callable[[], DispatchError] | None = None) -> None:
+        """`refusal` makes the error for the calls that are still waiting, and for any later one."""
+        self._refusal = self._refusal or refusal or _closed
         if pump := self._pump:
             pump.cancel()
             await asyncio.wait([pump])
-        self._fail(_closed())
+        self._fail(self._refusal())
         guard = self._guard
         await self._disconnect()
         if guard:

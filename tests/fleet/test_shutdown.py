@@ -1,15 +1,17 @@
 """SIGTERM: claim nothing new, let tasks finish for the grace, and hand the rest back at no cost to them."""
 
+import asyncio
 import signal
 
 import pytest
 
 from tests.support.agents import ended
 from tests.support.fleet import STOCK
-from tests.support.outages import HOURS_MS, NO_TIMERS, notices
+from tests.support.outages import HOURS_MS, NO_TIMERS, fleet_on, notices
+from tests.support.servers import RedisServer
 
 HANDLERS = """
-    import asyncio
+    import asyncio, contextlib
     from tests.support.gates import gate, tell
 
     async def tidy(ctx):
@@ -31,18 +33,25 @@ HANDLERS = """
 
     async def parent(ctx):
         return await ctx.run("hold", "go")
+
+    async def unfinished(ctx):
+        async with ctx.spend(cost=0.01) if ctx.prompt == "settle" else contextlib.nullcontext():
+            tell("started")
+            await gate("go")
+            tell("needs Redis")
+        return "long" * 10_000
 """
-OWN = [{"name": name, "handler": f"handlers.py:{name}"} for name in ("tidy", "forgiving", "parent")]
+OWN = [{"name": name, "handler": f"handlers.py:{name}"} for name in ("tidy", "forgiving", "parent", "unfinished")]
 
 
-@pytest.fixture(autouse=True)
-def role(fleet):
+def write_role(fleet):
     # No lease runs out here, and a task that used an attempt would fail.
     limits = {"leaseMs": HOURS_MS, "maxAttempts": 1, "maxConcurrent": 10, "maxActivePerParent": 10}
     fleet.role([*STOCK, *OWN], handlers=HANDLERS, **NO_TIMERS | limits)
 
 
 async def test_a_stopping_worker_finishes_what_it_has_and_claims_nothing_new(fleet):
+    write_role(fleet)
     worker = await fleet.worker("--grace", 600)
     running = await fleet.client.dispatch("hold", "go", parent="req")
     await fleet.told("started")
@@ -59,6 +68,7 @@ async def test_a_stopping_worker_finishes_what_it_has_and_claims_nothing_new(fle
 
 @pytest.mark.parametrize("grace", [0.1, 600], ids=["the grace ends", "a second signal"])
 async def test_what_does_not_finish_is_handed_back_and_uses_no_attempt(fleet, grace):
+    write_role(fleet)
     worker = await fleet.worker("--grace", grace)
     kinds = ["tidy", "forgiving", "hold_in_thread", "parent"]
     tasks = [await fleet.client.dispatch(kind, "go", parent="req") for kind in kinds]
@@ -81,9 +91,19 @@ async def test_what_does_not_finish_is_handed_back_and_uses_no_attempt(fleet, gr
     assert sorted(await notices(fleet)) == sorted((task.id, "completed") for task in tasks)
 
 
-async def test_a_worker_and_a_sweeper_stop_although_redis_is_gone(fleet):
-    worker, sweeper = await fleet.worker("--grace", 0), await fleet.sweeper()
-    fleet.check_for_leaks = False
-    fleet.server.kill()
-    await worker.logged("cannot reach Redis")
-    assert (await sweeper.stop(), await worker.stop()) == (0, 0)
+async def test_a_worker_and_a_sweeper_stop_cleanly_although_redis_is_gone(fleet):
+    with RedisServer() as server:
+        async with fleet_on(server, fleet) as fleet:
+            write_role(fleet)
+            worker, sweeper = await asyncio.gather(fleet.worker("--grace", 0), fleet.sweeper())
+            for prompt in ("upload", "settle"):
+                await fleet.client.dispatch("unfinished", prompt, parent="req")
+                await fleet.told("started")
+            fleet.check_for_leaks = False
+            server.kill()
+            fleet.open("go")
+            for _ in range(2):
+                await fleet.told("needs Redis")
+
+            assert (await sweeper.stop(), await worker.stop()) == (0, 0)
+            assert [line for line in worker.logs + sweeper.logs if line.get("level") not in ("info", "warning")] == []
