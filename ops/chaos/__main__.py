@@ -57,7 +57,7 @@ def summary(entries: Entries) -> Iterator[str]:
     yield f"{len(entries['fault'])} faults: {listed(Counter(entry['name'] for entry in entries['fault']))}"
     found = peaks(entries)
     for name, limit in sorted(entries["settings"][0]["limits"].items()):
-        most = max((peak.count for key, peak in found.items() if f"{key} ".startswith(f"{name} ")), default=0)
+        most = max((peak.most for key, peak in found.items() if f"{key} ".startswith(f"{name} ")), default=0)
         yield f"at once, {name}: {most} of {limit}"
 
 

@@ -16,7 +16,7 @@ _WAKING_SECONDS = 0.5
 
 
 class Peak(NamedTuple):
-    count: int
+    most: int
     limit: int
     at: float
 
@@ -116,7 +116,7 @@ def peaks(entries: Entries) -> dict[str, Peak]:
     """The most tasks that worked at once under each limit, leaving out a worker from its freeze until it is awake."""
     ends = {entry["span"]: entry["at"] for entry in entries["idle"]}
     exits, thaws = _by(entries["exited"], "pid"), _by(entries["thawed"], "pid")
-    steps = defaultdict(list)
+    steps: dict[str, list[tuple[float, int]]] = defaultdict(list)
     for span in entries["busy"]:
         start, pid = span["at"], span["pid"]
         end = ends.get(span["span"]) or min((e["at"] for e in exits[pid] if e["at"] > start), default=math.inf)
@@ -130,15 +130,15 @@ def peaks(entries: Entries) -> dict[str, Peak]:
         limit, count = limits.get(name) or limits[name.rpartition(" ")[0]], 0
         found[name] = Peak(0, limit, 0)
         for at, change in sorted(changes):
-            if (count := count + change) > found[name].count:
+            if (count := count + change) > found[name].most:
                 found[name] = Peak(count, limit, at)
     return found
 
 
 def limits_hold(entries: Entries) -> Iterator[str]:
     for name, peak in peaks(entries).items():
-        if peak.count > peak.limit:
-            yield f"{name}: {peak.count} worked at once at {peak.at:.3f}, and the limit is {peak.limit}"
+        if peak.most > peak.limit:
+            yield f"{name}: {peak.most} worked at once at {peak.at:.3f}, and the limit is {peak.limit}"
 
 
 def budgets_hold(entries: Entries) -> Iterator[str]:

@@ -10,15 +10,20 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+import yaml
+
 from dispatcher import BudgetExceededError, Dispatcher, Task
 from dispatcher.errors import TaskFailedError
 from ops.chaos.handlers import CALL_COST
 from ops.chaos.record import Record
+from ops.chaos.stage import ROLE
 
-MODELS = {"work": "chaos/wide", "tree": "chaos/wide", "thread": "chaos/narrow", "paid": "chaos/narrow"}
+MODELS = {each["name"]: each["model"] for each in yaml.safe_load(ROLE.read_text())["subagents"]}
 _PRODUCERS = 48
+# These keep one small pool overfull, so that its limit binds all the time, even on a machine too slow to fill the rest.
+_CROWDING_PRODUCERS = 4
 # A thread cannot be stopped, so it has to be over within the tenth of the lease that a worker has to stop its tasks.
-_LONGEST_SECONDS = {"work": 0.3, "tree": 0.1, "thread": 0.1, "paid": 0.5}
+_LONGEST_SECONDS = {"work": 0.3, "tree": 0.1, "thread": 0.1, "paid": 0.5, "slow": 0.8}
 
 Order = dict[str, Any]
 
@@ -29,16 +34,16 @@ class Load:
         self._client = client
         self._record = record
         self._seed = seed
-        self._numbers = itertools.count()
 
     async def run(self, enough: Callable[[], bool]) -> None:
-        async def produce() -> None:
-            while not enough():
-                await Request(self._client, self._record, f"r{next(self._numbers)}", self._seed, self._count).run()
+        async def produce(producer: int) -> None:
+            for number in itertools.takewhile(lambda _: not enough(), itertools.count()):
+                request = Request(self._client, self._record, f"r{producer}.{number}", self._seed, self._count)
+                await request.run(crowd=producer < _CROWDING_PRODUCERS)
 
         async with asyncio.TaskGroup() as group:
-            for _ in range(_PRODUCERS):
-                group.create_task(produce())
+            for producer in range(_PRODUCERS):
+                group.create_task(produce(producer))
 
     def _count(self, tasks: int) -> None:
         self.ended += tasks
@@ -55,9 +60,10 @@ class Request:
         self._count = count
         self._numbers = itertools.count()
 
-    async def run(self) -> None:
+    async def run(self, *, crowd: bool) -> None:
         kinds = [self._plain, self._trees, self._budget, self._sync, self._team]
-        await asyncio.gather(*await self._random.choices(kinds, weights=[4, 3, 2, 2, 1])[0]())
+        kind = self._crowd if crowd else self._random.choices(kinds, weights=[4, 3, 2, 2, 1])[0]
+        await asyncio.gather(*await kind())
         async for notice in self._client.notifications(self._name, follow=False):
             self._record.add("notice", task=notice.task_id, state=notice.state)
             await notice.ack()
@@ -75,19 +81,15 @@ class Request:
         return [self._background("paid") for _ in range(10)]
 
     async def _sync(self) -> list[Awaitable[None]]:
-        async def run(subagent: str, order: Order, task_id: str) -> None:
-            with suppress(TaskFailedError):  # its end is judged like any other
-                await self._client.run(subagent, json.dumps(order), parent=self._name, task_id=task_id)
-            self._record.add("accepted", task=task_id, order=order)
-            await self._note_end(await self._client.get(task_id), order)
+        return [self._in_sync_lane(self._random.choice(["work", "thread"])) for _ in range(6)]
 
-        subagents = [self._random.choice(["work", "thread"]) for _ in range(6)]
-        return [run(subagent, self._order(subagent, None), self._new_id()) for subagent in subagents]
+    async def _crowd(self) -> list[Awaitable[None]]:
+        return [self._in_sync_lane("slow"), *(self._background("slow") for _ in range(4))]
 
     async def _team(self) -> list[Awaitable[None]]:
         members = {"ada": "work", "bo": "work", "cy": "thread", "di": "thread"}
         team = await self._client.create_team(self._name, parent=self._name, members=members)
-        tasks = []
+        tasks: list[Awaitable[None]] = []
         for _ in range(10):
             member = self._random.choice([None, *members])
             order = self._order(members[member or "cy"], self._name)
@@ -95,6 +97,13 @@ class Request:
             order["limits"] = [*(order["limits"] if member else ()), f"team {self._name}"]
             tasks.append(self._follow(team.assign(json.dumps(order), member, task_id=self._new_id()), order))
         return tasks
+
+    async def _in_sync_lane(self, subagent: str) -> None:
+        task_id, order = self._new_id(), self._order(subagent, None)
+        with suppress(TaskFailedError):  # its end is judged like any other
+            await self._client.run(subagent, json.dumps(order), parent=self._name, task_id=task_id)
+        self._record.add("accepted", task=task_id, order=order)
+        await self._note_end(await self._client.get(task_id), order)
 
     def _background(self, subagent: str) -> Awaitable[None]:
         task_id, rng = self._new_id(), self._random

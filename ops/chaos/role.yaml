@@ -4,7 +4,9 @@ subagents:
   - {name: tree, handler: "ops.chaos.handlers:tree", model: chaos/wide}
   - {name: thread, handler: "ops.chaos.handlers:thread", model: chaos/narrow}
   - {name: paid, handler: "ops.chaos.handlers:paid", model: chaos/narrow}
+  - {name: slow, handler: "ops.chaos.handlers:work", model: chaos/tight}
 models:
+  chaos/tight: {maxConcurrent: 5, syncReservedSlots: 1}
   chaos/narrow: {maxConcurrent: 20, syncReservedSlots: 1}
 dispatch:
   maxConcurrent: 40

@@ -6,6 +6,7 @@ import asyncio
 import signal
 import time
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -46,7 +47,7 @@ def _note_settings(record: Record) -> float:
     """Reads the file itself, so as not to take the product's word for the limits. Returns the lease in seconds."""
     role = yaml.safe_load(ROLE.read_text())
     limits = {"task": 1, "team": role["dispatch"]["maxConcurrentMembers"]}
-    for model in MODELS.values():
+    for model in set(MODELS.values()):
         own = role["dispatch"] | role["models"].get(model, {})
         limits[f"slots {model}"] = own["maxConcurrent"]
         limits[f"background {model}"] = own["maxConcurrent"] - own["syncReservedSlots"]
@@ -98,7 +99,8 @@ async def _note_task(client: Dispatcher, record: Record, accepted: Entry) -> Non
 
 async def _note_what_is_left(stage: Stage, client: Dispatcher, record: Record) -> None:
     """Goes by the raw keys. The last workers that were killed may hold stopped tasks until their leases run out."""
-    redis, deadline = stage.redis.redis, time.monotonic() + _STALL_SECONDS
+    redis: Any = stage.redis.redis
+    deadline = time.monotonic() + _STALL_SECONDS
     while (held := redis.keys("dispatch:held:*")) and time.monotonic() < deadline:
         await asyncio.sleep(0.1)
     held += redis.keys("dispatch:*slots:*") + redis.keys("dispatch:parents:*") + redis.keys("dispatch:seats:*")
