@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, f
 from dispatcher import paths
 from dispatcher.client.inputs import Source, find_sources
 from dispatcher.errors import InvalidInputError
-from dispatcher.limits import MAX_INPUT_BYTES, MAX_INPUTS, MAX_PROMPT_BYTES, MIB
+from dispatcher.limits import MAX_INPUT_BYTES, MAX_INPUTS, MAX_ITEMS, MAX_PROMPT_BYTES, MIB
 from dispatcher.types import Input
 
 
@@ -100,7 +100,7 @@ class NewTask(_Work):
 class NewBatch(_Work):
     max_bytes: ClassVar[int] = MAX_INPUT_BYTES
 
-    items: list[Any]
+    items: list[Any] = Field(max_length=MAX_ITEMS)
     """Any JSON values. An object's `inputs` and `cwd` are given to its steps."""
     stages: list[Any]
     """Objects with `name`, and optionally `subagent`, `prompt` and `schema`."""
@@ -117,34 +117,39 @@ class SettingChanges(RootModel[dict[str, Any]], Body):
     """Live values by key. null or "" unsets one; "none" sets a limit to no limit."""
 
 
-def confined_inputs(workspace: Path, inputs: Any) -> list[Source]:
-    """Inputs as the client takes them, with every path held to the workspace. It blocks on the disk."""
-    if isinstance(inputs, dict):
-        return find_sources(inputs)
-    values = [inputs] if isinstance(inputs, str) else inputs
-    if not isinstance(values, list) or len(values) > MAX_INPUTS:
-        raise InvalidInputError(f"inputs must be a list or an object, of at most {MAX_INPUTS}")
-    return find_sources([_confined(workspace, value) for value in values])
+class Confined:
+    """Holds the paths of one request to the workspace. It blocks on the disk, and reads each file once."""
 
+    def __init__(self, workspace: Path) -> None:
+        self._workspace = workspace
+        self._files: dict[Path, Source] = {}
 
-def confined_items(workspace: Path, items: list[Any]) -> list[Any]:
-    """A batch's items, with their inputs confined. It blocks on the disk."""
-    confined = []
-    for index, item in enumerate(items):
-        try:
-            if isinstance(item, dict) and item.get("inputs") is not None:
-                item = item | {"inputs": confined_inputs(workspace, item["inputs"])}
-            if isinstance(item, dict) and isinstance(item.get("cwd"), str):
-                paths.resolve(workspace, item["cwd"])
-        except InvalidInputError as error:
-            raise InvalidInputError(f"item {index}: {error}") from None
-        confined.append(item)
-    return confined
+    def inputs(self, inputs: Any) -> list[Source]:
+        if isinstance(inputs, dict):
+            return find_sources(inputs)
+        values = [inputs] if isinstance(inputs, str) else inputs
+        if not isinstance(values, list) or len(values) > MAX_INPUTS:
+            raise InvalidInputError(f"inputs must be a list or an object, of at most {MAX_INPUTS}")
+        return find_sources([self._input(value) for value in values])
 
+    def items(self, items: list[Any]) -> list[Any]:
+        confined = []
+        for index, item in enumerate(items):
+            try:
+                if isinstance(item, dict) and item.get("inputs") is not None:
+                    item = item | {"inputs": self.inputs(item["inputs"])}
+                if isinstance(item, dict) and isinstance(item.get("cwd"), str):
+                    paths.resolve(self._workspace, item["cwd"])
+            except InvalidInputError as error:
+                raise InvalidInputError(f"item {index}: {error}") from None
+            confined.append(item)
+        return confined
 
-def _confined(workspace: Path, value: Any) -> Any:
-    if isinstance(value, str):
-        return find_sources({Path(value).as_posix(): paths.resolve_file(workspace, value)})[0]
-    if isinstance(value, dict) and value.keys() == {"name", "digest"} and {*map(type, value.values())} == {str}:
-        return Input(**value)
-    return value
+    def _input(self, value: Any) -> Any:
+        if isinstance(value, str):
+            if (name := Path(value)) not in self._files:
+                self._files[name] = find_sources({str(name): paths.resolve_file(self._workspace, value)})[0]
+            return self._files[name]
+        if isinstance(value, dict) and value.keys() == {"name", "digest"} and {*map(type, value.values())} == {str}:
+            return Input(**value)
+        return value

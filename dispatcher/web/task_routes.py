@@ -11,7 +11,7 @@ from fastapi.responses import PlainTextResponse
 from dispatcher.client.batches import Batch
 from dispatcher.limits import MAX_INPUT_BYTES
 from dispatcher.types import Input, Page, RequestUsage, State, Task
-from dispatcher.web.bodies import Message, NewBatch, NewTask, confined_inputs, confined_items, read_bytes
+from dispatcher.web.bodies import Confined, Message, NewBatch, NewTask, read_bytes
 from dispatcher.web.site import Here, Id
 
 MAX_WAIT_SECONDS = 300
@@ -30,7 +30,7 @@ async def submit_task(site: Here, request: Request) -> Task:
     task = await NewTask.read(request)
     options = task.options(site.workspace)
     if task.inputs is not None:
-        options["inputs"] = await asyncio.to_thread(confined_inputs, site.workspace, task.inputs)
+        options["inputs"] = await asyncio.to_thread(Confined(site.workspace).inputs, task.inputs)
     return await site.client.dispatch(**options, wait_for_room=False)
 
 
@@ -110,7 +110,7 @@ async def start_batch(site: Here, request: Request) -> Task:
     """Takes items through stages. Sending a batch that did not complete again reruns what is missing."""
     batch = await NewBatch.read(request)
     options = batch.options(site.workspace)
-    options["items"] = await asyncio.to_thread(confined_items, site.workspace, batch.items)
+    options["items"] = await asyncio.to_thread(Confined(site.workspace).items, batch.items)
     return await site.client.start_batch(**options)
 
 

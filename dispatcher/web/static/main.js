@@ -2,12 +2,12 @@
 
 import { follow } from "./api.js";
 import { byId, h, render } from "./dom.js";
-import { pools, teams, warnings, workers } from "./panels.js";
+import { pools, processes, teams, warnings, workers } from "./panels.js";
 import { requests } from "./requests.js";
 import { showSettings } from "./settings.js";
 import { summary } from "./summary.js";
 import { refreshTask } from "./task.js";
-import { count, joined } from "./words.js";
+import { joined } from "./words.js";
 
 let history = [];
 let subagents = [];
@@ -30,7 +30,7 @@ function showFleet(fleet) {
   render(byId("requests"), requests(fleet, subagents[0]?.id));
   render(byId("pools"), pools(fleet));
   render(byId("workers"), workers(fleet));
-  render(byId("processes"), joined(count(fleet.status.workers.length, "worker"), count(fleet.status.sweepers.length, "sweeper")));
+  render(byId("processes"), processes(fleet));
   render(byId("teams"), teams(fleet));
   refreshTask(fleet.status.now);
 }
@@ -38,7 +38,7 @@ function showFleet(fleet) {
 function showProblem({ code, message }) {
   if (code === "unpublished") {
     byId("fleet").hidden = true;
-    const advice = [" Start ", h("code", "dispatcher worker"), " or ", h("code", "dispatcher up"), ", and it shows here."];
+    const advice = [" Start ", h("code", "dispatcher worker"), " with the same Redis URL, and it shows here."];
     setLink("vacant", "No fleet yet", h("strong", "There is no fleet in this namespace yet."), advice);
   } else {
     const headline = code === "unavailable" ? "The server has lost Redis" : "The server cannot read the fleet";

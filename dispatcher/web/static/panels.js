@@ -7,12 +7,12 @@ import { REASONS, count, duration, isLimit, joined, link, number, outOf, pill } 
 const MOST_CELLS = 32;
 
 export function warnings({ status }) {
-  const warn = (kind, headline, ...advice) => h("p.banner", { class: kind }, h("strong", headline), " ", advice);
+  const missing = (process, tone, harm) =>
+    h("p.banner", { class: tone },
+      h("strong", `No ${process} is alive.`), ` ${harm} until `, h("code", `dispatcher ${process}`), " is started.");
   return [
-    status.workers.length === 0 &&
-      warn("bad", "No worker is alive.", "Nothing runs until ", h("code", "dispatcher worker"), " is started."),
-    !status.sweeper &&
-      warn("warn", "No sweeper is running.", "Old results pile up until ", h("code", "dispatcher sweeper"), " is started."),
+    status.workers.length === 0 && missing("worker", "bad", "Nothing runs"),
+    !status.sweeper && missing("sweeper", "warn", "Old results pile up"),
   ];
 }
 
@@ -21,7 +21,9 @@ export function pools({ status }) {
   return h("ul.list", status.pools.map((pool) => {
     const full = pool.waiting > 0 && pool.waiting >= pool.max_queue_depth;
     return h("li.pool", { key: pool.model },
-      h("p.spread", h("strong.clip", { title: pool.model }, pool.model), h("span", outOf(pool.active, pool.max_concurrent))),
+      h("p.spread",
+        h("strong.clip", { title: pool.model }, pool.model),
+        h("span", outOf(pool.active, pool.max_concurrent))),
       slots(pool),
       h("p.spread.muted",
         h("span", { class: pool.waiting > 0 && (full ? "bad" : "warn") },
@@ -46,6 +48,10 @@ function slots(pool) {
   return h("div.slots", { role: "img", "aria-label": label, title: label }, cells);
 }
 
+export function processes({ status }) {
+  return joined(count(status.workers.length, "worker"), count(status.sweepers.length, "sweeper"));
+}
+
 export function workers({ status }) {
   if (status.workers.length === 0) return h("p.empty", "None is alive.");
   return h("ul.list.tight", status.workers.map((worker) =>
@@ -60,7 +66,7 @@ export function teams(fleet) {
     h("li.team", { key: team.name },
       h("p.spread",
         h("strong.clip", team.name),
-        h("span.muted", joined(`${outOf(team.working, team.max_working || null)} working`, count(team.live, "open task")))),
+        h("span.muted", joined(`${outOf(team.working, team.max_working)} working`, count(team.live, "open task")))),
       h("ul", team.members.map(member)))));
 }
 

@@ -1,7 +1,9 @@
 // Each request with its spend against its budget, and the tree of its tasks.
 
 import { h } from "./dom.js";
-import { age, compact, count, dollars, isLimit, isLive, link, number, pill, remark, title } from "./words.js";
+import {
+  age, compact, count, dollars, duration, isLimit, isLive, joined, link, number, pill, remark, title,
+} from "./words.js";
 
 const BUDGETS = {
   cost: [dollars, ""],
@@ -37,12 +39,14 @@ export function requests(fleet, subagent = "SUBAGENT") {
 }
 
 export function taskRow(task, now, depth = 0) {
-  const said = remark(task);
+  const minutes = isLive(task) ? 0 : Math.floor((now - task.ended_at) / 60_000);
+  const said = joined(minutes > 0 && `${duration(minutes * 60_000)} ago`, remark(task));
+  const who = task.member ?? task.subagent?.replace("@", "") ?? "board";
   const heldUp = task.waiting_on && task.waiting_on !== "children";
   const tone = heldUp ? "warn" : failed(task) ? "bad" : "muted";
   return h("a.task", { href: link(task.id), "--depth": Math.min(depth, 6), class: depth > 0 && "nested" },
     pill(task.state),
-    h("span.what.clip", h("span.who", task.member ?? task.subagent?.replace("@", "") ?? "board"), " ", h("bdi", title(task))),
+    h("span.what.clip", h("span.who", who), " ", h("bdi", title(task))),
     h("span.why.clip", { class: tone, title: said || null }, said),
     h("span.age.muted", age(task, now)),
     h("span.cost", task.usage.cost > 0 && dollars(task.usage.cost)));

@@ -103,19 +103,27 @@ function group(name, fields) {
 }
 
 function field(key, label) {
-  const { source } = inForce(key);
   const fault = refusal?.key === key && refusal.message;
   const id = `setting-${encodeURIComponent(key)}`;
-  const common = { id, name: key, "aria-invalid": fault && "true", "aria-describedby": `${id}-${fault ? "fault" : "source"}` };
+  const described = { "aria-invalid": fault && "true", "aria-describedby": `${id}-${fault ? "fault" : "source"}` };
+  const help = config.help[key.replace(/^models\..*\./, "models.")];
   const exempt = config.models.filter((model) => inForce(`models.${model}.${key}`).value !== null);
-  return h("div.field", { key, class: edits.has(key) && "edited", "data-wide": /(Model|Provider|Effort|Tools)$/.test(key) },
-    h("label", { for: id, title: `${key}: ${config.help[key] ?? config.help[`models.${key.split(".").at(-1)}`]}` }, label),
-    control(key, common),
-    source === "live"
-      ? h("button.source.live", { id: `${id}-source`, type: "button", title: `Unset ${key}`, onclick: () => save({ [key]: null }, "Unset.") }, source)
-      : h("span.source", { id: `${id}-source`, class: source }, source === "environment" ? "env" : source),
-    exempt.length > 0 && h("p.aside.muted", { title: exempt.join("\n") }, `Overridden for ${count(exempt.length, "model")}, below`),
+  const wide = /(Model|Provider|Effort|Tools)$/.test(key);
+  return h("div.field", { key, class: edits.has(key) && "edited", "data-wide": wide },
+    h("label", { for: id, title: `${key}: ${help}` }, label),
+    control(key, { id, name: key, ...described }),
+    sourceOf(key, `${id}-source`),
+    exempt.length > 0 &&
+      h("p.aside.muted", { title: exempt.join("\n") }, `Overridden for ${count(exempt.length, "model")}, below`),
     fault && h("p.aside.bad", { id: `${id}-fault`, role: "alert" }, fault));
+}
+
+// A live "no limit" or a switch has no text to empty, so every live value has a button that unsets it.
+function sourceOf(key, id) {
+  const { source } = inForce(key);
+  if (source !== "live") return h("span.source", { id, class: source }, source === "environment" ? "env" : source);
+  const onclick = () => save({ [key]: null }, "Unset.");
+  return h("button.source", { id, type: "button", title: `Unset ${key}`, onclick }, source);
 }
 
 function control(key, common) {
@@ -125,11 +133,11 @@ function control(key, common) {
   }
   const props = { ...common, value: asText(shown(key)), oninput: (event) => edit(key, event.target.value) };
   if (key.endsWith("Effort")) {
-    return h("select", props, ["", ...config.efforts].map((effort) => h("option", { value: effort }, effort || "unset")));
+    return h("select", props, ["", ...config.efforts].map((value) => h("option", { value }, value || "unset")));
   }
-  const general = key.startsWith("models.") && inForce(key.split(".").at(-1)).value;
-  const placeholder = typeof general === "number" ? general : key.startsWith("max") || general === null ? "no limit" : "unset";
-  return h("input", { ...props, type: "text", placeholder, spellcheck: "false" });
+  const general = key.startsWith("models.") ? inForce(key.split(".").at(-1)).value : null;
+  const unset = /^(max|models\.)/.test(key) ? "no limit" : "unset";
+  return h("input", { ...props, type: "text", placeholder: general ?? unset, spellcheck: "false" });
 }
 
 // A tool's box says whether the planner is denied it. The two lists behind the boxes are under "All other settings".
@@ -151,7 +159,7 @@ function toolList() {
     config.tools.length === 0 && h("p.muted", "No live worker has published its tools."),
     config.tools.map((tool) =>
       h("label", { key: tool.name },
-        h("input", { type: "checkbox", checked: denied(tool), onchange: (event) => toggle(tool, event.target.checked) }),
+        h("input", { type: "checkbox", checked: denied(tool), onchange: () => toggle(tool, !denied(tool)) }),
         tool.name)));
 }
 

@@ -8,23 +8,43 @@ const LEAST_SPAN_MS = 60_000;
 const WIDTH = 300;
 const HEIGHT = 60;
 
+const perMs = (a, b, field) => (b[field] - a[field]) / (b.at - a.at || 1);
+
+// Each works its value out from the fleet's totals at two moments.
+const THROUGHPUT = {
+  name: "Throughput",
+  between: (a, b) => perMs(a, b, "completed") * 60_000,
+  format: (rate) => `${rate < 10 ? compact(rate) : number(rate)} tasks/min`,
+};
+const WAITING_TIME = {
+  name: "Waiting time",
+  between: (a, b) => (b.started > a.started ? (b.waited_ms - a.waited_ms) / (b.started - a.started) : 0),
+  format: (ms) => (ms >= 1000 && ms < 10_000 ? `${(ms / 1000).toFixed(1)} s` : duration(ms)),
+};
+const COST = {
+  name: "Cost",
+  between: (a, b) => perMs(a, b, "cost") * 3_600_000,
+  format: (rate) => `${dollars(rate)}/h`,
+};
+
 export function summary(fleet, history) {
   const { status, totals } = fleet;
   const slots = sum(status.pools, (pool) => pool.max_concurrent);
   const running = Math.max(sum(status.pools, (pool) => pool.active) - status.unclaimed, 0);
-  const waits = waiting(fleet);
-  const waiters = sum([...waits.values()], Number);
-  const reasons = [...waits].sort((a, b) => b[1] - a[1]).map(([why, tasks]) => `${REASONS[why] ?? why} (${number(tasks)})`);
+  const ends = ["completed", "failed", "cancelled"].map((end) => `${number(totals[end])} ${end}`);
+  const waits = [...waiting(fleet)].sort((a, b) => b[1] - a[1]);
+  const waiters = sum(waits, ([, tasks]) => tasks);
+  const reasons = waits.map(([why, tasks]) => `${REASONS[why] ?? why} (${number(tasks)})`.replaceAll(" ", "\u00a0"));
   return [
     tile("Running", number(running), isLimit(slots) && `of ${count(slots, "slot")}`,
-      joined(`${number(totals.completed)} completed`, `${number(totals.failed)} failed`, `${number(totals.cancelled)} cancelled`),
-      chart("Throughput", history, (a, b) => perMs(a, b, "completed") * 60_000, (rate) => `${rate < 10 ? compact(rate) : number(rate)} tasks/min`)),
+      joined(...ends),
+      chart(THROUGHPUT, history)),
     tile("Waiting", number(waiters), waiters === 1 ? "task" : "tasks",
       joined(...reasons) || "Nothing is held up",
-      chart("Waiting time", history, (a, b) => (b.waited_ms - a.waited_ms) / (b.started - a.started) || 0, meanWait)),
+      chart(WAITING_TIME, history)),
     tile("Spent", dollars(totals.cost), "in all",
       joined(`${compact(totals.input_tokens)} tokens in`, `${compact(totals.output_tokens)} out`),
-      chart("Cost", history, (a, b) => perMs(a, b, "cost") * 3_600_000, (rate) => `${dollars(rate)}/h`)),
+      chart(COST, history)),
   ];
 }
 
@@ -45,9 +65,6 @@ function waiting({ status, tasks }) {
   return waits;
 }
 
-const meanWait = (ms) => (ms >= 1000 && ms < 10_000 ? `${(ms / 1000).toFixed(1)} s` : duration(ms));
-const perMs = (a, b, field) => (b[field] - a[field]) / (b.at - a.at || 1);
-
 function tile(name, figure, unit, detail, plot) {
   return h("section.card.tile", { class: name.toLowerCase(), "aria-label": name },
     h("h2", name),
@@ -56,7 +73,7 @@ function tile(name, figure, unit, detail, plot) {
     plot);
 }
 
-function chart(name, history, between, format) {
+function chart({ name, between, format }, history) {
   const points = history.slice(1).map((point, index) => {
     const start = history.find((other) => point.at - other.at <= WINDOW_MS);
     // Totals fall when Redis loses its data.
@@ -71,7 +88,9 @@ function chart(name, history, between, format) {
   const scale = `last ${Math.round(span / 60_000)} min`;
   const top = peak > 0 && `peak ${format(peak)}`;
   return h("figure.chart",
-    h("figcaption", h("span", `${name} `, h("strong", last ? format(last.value) : "…")), h("span", joined(top, scale))),
+    h("figcaption",
+      h("span", `${name} `, h("strong", last ? format(last.value) : "…")),
+      h("span", joined(top, scale))),
     h("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" },
       h("line", { x1: 0, x2: WIDTH, y1: HEIGHT, y2: HEIGHT }),
       last && h("path.area", { d: `M${x(points[0])},${HEIGHT} ${line} ${WIDTH},${HEIGHT}Z` }),

@@ -7,6 +7,7 @@ import { age, count, dollars, duration, isLive, joined, link, number, pill, rema
 
 const PROMPT_CHARS = 16_000;
 const TITLE_CHARS = 60; // more may not fit the heading
+const YEAR_MS = 365 * 86_400_000; // a batch's step may wait for ever
 const CHILDREN_SHOWN = 20;
 
 const dialog = byId("task");
@@ -93,6 +94,7 @@ function draw() {
 
 function facts(task) {
   const { usage, activity } = task;
+  const left = task.expires_at - now;
   const rows = {
     Id: h("code", task.id),
     Description: task.description.length > TITLE_CHARS && task.description,
@@ -100,11 +102,12 @@ function facts(task) {
     Parent: task.nested && h("a", { href: link(task.parent) }, task.parent),
     Request: task.request,
     Team: joined(task.team, task.member),
-    Submitted: joined(new Date(task.created_at).toLocaleString(), task.sync && "sync lane", task.priority && `priority ${task.priority}`),
+    Submitted: joined(new Date(task.created_at).toLocaleString(), task.sync && "sync lane"),
+    Priority: task.priority,
     Waited: duration((task.started_at ?? task.ended_at ?? now) - task.created_at),
-    Expires: task.expires_at && task.expires_at - now < 1e10 && `in ${duration(task.expires_at - now)}, unless it starts`,
+    Expires: left > 0 && left < YEAR_MS && `in ${duration(left)}, unless it starts`,
     Ran: task.started_at && joined(age(task, now), task.attempts > 1 && `attempt ${task.attempts}`, task.worker),
-    Activity: activity && joined(activity.steps && count(activity.steps, "step"), activity.tool_calls && count(activity.tool_calls, "tool call")),
+    Activity: activity?.steps && joined(count(activity.steps, "step"), count(activity.tool_calls, "tool call")),
     Spent: joined(dollars(usage.cost), `${number(usage.input_tokens)} tokens in`, `${number(usage.output_tokens)} out`),
   };
   return [
@@ -122,7 +125,8 @@ function texts({ task, prompt, wholePrompt, output, raw, children }) {
         h("h3", task.error ? "Partial output" : raw ? "Whole output" : "Result"),
         output.had_fence && button(switchRaw, raw ? "Show the result" : "Show the whole output")),
       h("pre", output.text),
-      output.next_offset !== null && button(showMore, `Show more (${number(output.total_chars - output.next_offset)} characters left)`)),
+      output.next_offset !== null &&
+        button(showMore, `Show more (${number(output.total_chars - output.next_offset)} characters left)`)),
     h("section.prompt",
       h("header", h("h3", task.items ? "Stages" : "Prompt")),
       h("pre", cut ? prompt.slice(0, PROMPT_CHARS) : prompt),

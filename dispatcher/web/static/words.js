@@ -17,6 +17,7 @@ export const REASONS = {
   no_worker: "no live worker",
 };
 
+const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const short = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
 const cents = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
@@ -37,9 +38,10 @@ export function duration(ms) {
   const seconds = Math.floor(Math.max(ms, 0) / 1000);
   if (seconds < 1) return `${Math.max(Math.round(ms), 0)} ms`;
   if (seconds < 60) return `${seconds} s`;
-  if (seconds < 3600) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
-  if (seconds < 86400) return `${Math.floor(seconds / 3600)} h ${Math.floor((seconds % 3600) / 60)} min`;
-  return `${Math.floor(seconds / 86400)} d ${Math.floor((seconds % 86400) / 3600)} h`;
+  const at = UNITS.findIndex(([, size]) => seconds >= size);
+  const [[unit, size], [smaller, smallerSize]] = UNITS.slice(at);
+  const rest = Math.floor((seconds % size) / smallerSize);
+  return `${Math.floor(seconds / size)} ${unit}${rest > 0 ? ` ${rest} ${smaller}` : ""}`;
 }
 
 export const isLive = (task) => task.ended_at === null;
