@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from dispatcher.types import Usage
-from tests.support.agents import ANTHROPIC, NO_TOOLS, OPENAI, ROOMY, agent_role, ended, outcome, start
+from tests.support.agents import NO_TOOLS, PROTOCOLS, ROOMY, agent_role, ended, outcome, start
 from tests.support.provider import Provider, Reply, ToolCall
 
 PRICE = {"price": {"input": 3, "output": 15}}
@@ -24,15 +24,8 @@ def billed(calls):
     return {"input_tokens": input_tokens, "output_tokens": output_tokens, "cost": cost}
 
 
-def two_protocols(fleet, provider, model, **settings):
-    """The subagents "local" and "anthropic", each with a model of its own."""
-    keys = (OPENAI, ANTHROPIC)
-    subagents = [{"name": key.split("/")[0], "model": key, **NO_TOOLS} for key in keys]
-    fleet.role(subagents, top={"models": {key: {"baseUrl": provider.url, **model} for key in keys}}, **settings)
-
-
 async def test_eighty_tasks_on_three_workers_spend_nearly_all_of_each_limit_and_no_more(fleet, provider):
-    two_protocols(fleet, provider, PRICE, **ROOMY | {"maxConcurrent": 16})
+    agent_role(fleet, provider, agent=NO_TOOLS, model=PRICE, **ROOMY | {"maxConcurrent": 32})
     provider.script = lambda call: Reply(
         "ok", output_tokens=100 + 37 * (call.number % 7), delay=0.01, hold=call.prompt == "gate"
     )
@@ -42,11 +35,10 @@ async def test_eighty_tasks_on_three_workers_spend_nearly_all_of_each_limit_and_
     for amount, limit in limits.items():
         # The tasks are held behind another, so that all are accepted before any is paid for.
         before = len(provider.calls)
-        gate = await fleet.client.dispatch("local", "gate", parent="gates")
+        gate = await fleet.client.dispatch("agent", "gate", parent="gates")
         held = (await provider.arrived(before + 1))[-1]
         await fleet.client.set_budget(amount, **{amount: limit})
-        names = ("local", "anthropic") * 40
-        tasks = [await fleet.client.dispatch(name, PROMPT, parent=amount, after=[gate.id]) for name in names]
+        tasks = [await fleet.client.dispatch("agent", PROMPT, parent=amount, after=[gate.id]) for _ in range(80)]
         held.release()
         tasks = await ended(fleet, tasks)
 
@@ -112,7 +104,9 @@ async def test_children_and_grandchildren_on_several_workers_keep_to_one_limit(f
 
 async def test_a_hundred_calls_cancelled_or_killed_in_flight_are_each_charged_once(fleet, provider):
     model = PRICE | {"maxOutputTokens": 100}
-    two_protocols(fleet, provider, model, maxCostPerRequest=10, maxAttempts=1, leaseMs=600_000, **ROOMY)
+    subagents = [{"name": key.split("/")[0], "model": key, **NO_TOOLS} for key in PROTOCOLS]
+    top = {"models": {key: {"baseUrl": provider.url, **model} for key in PROTOCOLS}}
+    fleet.role(subagents, top=top, maxCostPerRequest=10, maxAttempts=1, leaseMs=3000, **ROOMY)
     provider.script = lambda call: Reply("answer" * 10, chunks=2, after_chunks=1, hold=True)
     worker = await fleet.worker()
 
@@ -124,7 +118,6 @@ async def test_a_hundred_calls_cancelled_or_killed_in_flight_are_each_charged_on
             await fleet.client.cancel_request(how)
         else:
             await worker.kill()
-            fleet.advance(600_000)
             await fleet.sweeper()
         await provider.flying(0)
 

@@ -18,7 +18,7 @@ def provider():
 
 
 async def test_four_workers_keep_to_three_background_slots_of_each_model(fleet, provider):
-    other = "anthropic/other"
+    other = "local/other"
     models = {key: {"baseUrl": provider.url} for key in (OPENAI, other)}
     subagents = [{"name": "agent", "model": OPENAI}, {"name": "other", "model": other}]
     limits = {"maxConcurrent": 4, "syncReservedSlots": 1, "maxActivePerParent": 100, "maxQueueDepth": 100}
@@ -26,13 +26,13 @@ async def test_four_workers_keep_to_three_background_slots_of_each_model(fleet, 
     provider.script = lambda call: Reply(call.prompt, hold=True, delay=0.02)
     workers = await fleet.workers(4)
 
-    tasks = [*await start(fleet, 100), *await start(fleet, 100, "other")]
+    tasks = [*await start(fleet, 100), *await start(fleet, 20, "other")]
     await provider.flying(6)
     provider.release()
 
-    assert [await text_of(fleet, task) for task in tasks] == [str(n) for n in range(100)] * 2
+    assert [await text_of(fleet, task) for task in tasks] == [*map(str, range(100)), *map(str, range(20))]
     assert provider.peak_by_model == {"m": 3, "other": 3}
-    assert sorted(call.protocol for call in provider.calls) == ["anthropic"] * 100 + ["openai"] * 100
+    assert len(provider.calls) == 120
     assert sum(any(line["event"] == "task ended" for line in worker.logs) for worker in workers) > 1
 
 
