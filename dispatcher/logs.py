@@ -6,12 +6,13 @@ import json
 import logging
 import os
 import sys
-
-import structlog
-from structlog.typing import EventDict, Processor, WrappedLogger
+from typing import TYPE_CHECKING
 
 from dispatcher.errors import ConfigError
 from dispatcher.text import one_line, printable
+
+if TYPE_CHECKING:
+    from structlog.typing import EventDict, Processor, WrappedLogger
 
 LEVELS = {"debug": logging.DEBUG, "info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
 
@@ -26,6 +27,8 @@ def log_level(default: str) -> str:
 
 def configure_logging(level: str = "info") -> None:
     """Set up structlog for this process, and give what libraries write with `logging` the same form."""
+    import structlog  # it brings rich along, which a short command should not wait for
+
     threshold, terminal = LEVELS[level.lower()], sys.stderr.isatty()
     fields: list[Processor] = [
         structlog.contextvars.merge_contextvars,
@@ -54,6 +57,7 @@ def configure_logging(level: str = "info") -> None:
     )
     # Below warning, libraries log whole URLs, headers and job arguments.
     logging.basicConfig(handlers=[handler], level=max(threshold, logging.WARNING), force=True)
+    logging.captureWarnings(True)
 
 
 def _harmless(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:

@@ -2,6 +2,7 @@ import io
 import json
 import logging
 import re
+import warnings
 
 import pytest
 import structlog
@@ -29,6 +30,7 @@ def stderr(monkeypatch):
 
     yield configure
     structlog.configure(**before)
+    logging.captureWarnings(False)
 
 
 def test_off_a_terminal_each_event_is_one_json_line_with_its_context(stderr):
@@ -61,6 +63,12 @@ def test_a_traceback_shows_no_local_variable(stderr, terminal):
         structlog.get_logger().exception("failed")
     assert "ValueError: refused" in stream.getvalue()
     assert key not in stream.getvalue()
+
+
+def test_a_python_warning_is_a_log_line_too(stderr):
+    stream = stderr()
+    warnings.warn("the model is retired", stacklevel=1)
+    assert "the model is retired" in json.loads(stream.getvalue())["event"]
 
 
 def test_debug_does_not_turn_on_the_chatter_of_libraries(stderr):

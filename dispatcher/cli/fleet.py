@@ -39,6 +39,8 @@ async def up(
             workers=workers,
             lasting=True,
         ) as url:
+            if stop.is_set():
+                return
             if options.json:
                 print_json({"url": url, "namespace": options.namespace, "workers": workers})
             else:

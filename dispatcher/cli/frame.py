@@ -54,7 +54,7 @@ class Options:
         return (self.workspace or self.role_file.parent).resolve()
 
 
-def command(function: Callable[..., Any]) -> Callable[..., None]:
+def command(function: Callable[..., Any], *, logs: bool = True) -> Callable[..., None]:
     """Make a typer command of `function(options: Options, ...)`, which may be async."""
     shared = inspect.signature(Options, eval_str=True).parameters
     own = list(inspect.signature(function, eval_str=True).parameters.values())[1:]
@@ -62,7 +62,8 @@ def command(function: Callable[..., Any]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def call(**values: Any) -> None:
-        configure_logging(log_level("warning"))
+        if logs:
+            configure_logging(log_level("warning"))
         options = Options(**{name: values.pop(name) for name in shared})
         result = function(options, **values)
         if inspect.iscoroutine(result):
@@ -71,6 +72,10 @@ def command(function: Callable[..., Any]) -> Callable[..., None]:
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call
+
+
+# For a command that uses only the client, whose rare warning is fine as a plain line. It starts sooner.
+client_command = functools.partial(command, logs=False)
 
 
 async def _until_signalled(work: Coroutine[Any, Any, None]) -> None:

@@ -20,7 +20,7 @@ def init(options: Options) -> None:
     if options.model:
         if not re.fullmatch(r"[^\s/]+/\S+", options.model):
             raise InvalidInputError(f"--model must be provider/model, not {options.model!r}")
-        role = role.replace("anthropic/claude-sonnet-4-5", json.dumps(options.model))
+        role = re.sub(r"(?m)^model: \S+", lambda _: f"model: {json.dumps(options.model)}", role)
     texts = {
         options.role_file: role,
         options.role_file.with_name("handlers.py"): (starter / "handlers.py.txt").read_text(encoding="utf-8"),

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from dispatcher.cli.connect import connect
-from dispatcher.cli.frame import Options, command
+from dispatcher.cli.frame import Options, client_command, command
 from dispatcher.cli.map_sources import read_data
 from dispatcher.cli.printing import print_json, print_result, warn_of_no_worker
 from dispatcher.cli.wording import outcome
@@ -64,7 +64,7 @@ async def run(
             print_result(result)
 
 
-@command
+@client_command
 async def submit(
     options: Options,
     subagent: Subagent,
@@ -104,7 +104,7 @@ async def submit(
     _warn_if_stranded(task)
 
 
-@command
+@client_command
 async def wait(
     options: Options,
     task_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The tasks' ids.")],
@@ -126,7 +126,7 @@ async def wait(
         raise typer.Exit(1)
 
 
-@command
+@client_command
 async def output(
     options: Options,
     task_id: Id,
@@ -152,7 +152,7 @@ async def output(
         raise TaskFailedError(f"task {task.id} ended as {outcome(task)}")
 
 
-@command
+@client_command
 async def cancel(
     options: Options,
     task_ids: Annotated[list[str] | None, typer.Argument(metavar="ID...", help="The tasks' ids.")] = None,
@@ -169,14 +169,14 @@ async def cancel(
             print(json.dumps({"cancelled": count}) if options.json else f"cancelled {count}")
 
 
-@command
+@client_command
 async def interrupt(options: Options, task_id: Id) -> None:
     """Stop a task's turn and keep its conversation, which `send` wakes."""
     async with connect(options) as client:
         print_task(options, await client.interrupt(task_id))
 
 
-@command
+@client_command
 async def send(
     options: Options,
     task_id: Id,

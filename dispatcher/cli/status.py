@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from dispatcher.cli.connect import connect
-from dispatcher.cli.frame import Options, command
+from dispatcher.cli.frame import Options, client_command
 from dispatcher.cli.printing import print_json, table
 from dispatcher.cli.wording import duration
 from dispatcher.text import one_line
@@ -18,7 +18,7 @@ from dispatcher.types import Status
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 
 
-@command
+@client_command
 async def status(
     options: Options,
     watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,

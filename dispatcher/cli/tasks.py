@@ -14,14 +14,14 @@ import typer
 
 from dispatcher import Dispatcher
 from dispatcher.cli.connect import connect
-from dispatcher.cli.frame import Options, command
+from dispatcher.cli.frame import Options, client_command
 from dispatcher.cli.printing import note, print_json, table
 from dispatcher.cli.wording import dollars, duration, outcome, shorten
 from dispatcher.errors import NotFoundError
 from dispatcher.types import State, Task
 
 
-@command
+@client_command
 async def tasks(
     options: Options,
     parent: Annotated[str | None, typer.Option(metavar="ID", help="Only those submitted with this parent.")] = None,
@@ -43,7 +43,7 @@ async def tasks(
         note("No tasks.")
 
 
-@command
+@client_command
 async def show(
     options: Options,
     task_id: Annotated[str, typer.Argument(metavar="ID", help="A task's id.")],

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dispatcher.cli.connect import connect
-from dispatcher.cli.frame import Options, command
+from dispatcher.cli.frame import Options, client_command
 from dispatcher.cli.printing import print_json, table
 from dispatcher.cli.wording import dollars
 from dispatcher.errors import InvalidInputError
@@ -20,7 +20,7 @@ _TOP = 10
 _AMOUNTS = ("input_tokens", "output_tokens", "cost", "sessions")
 
 
-@command
+@client_command
 async def usage(
     options: Options,
     parent: Parent,
@@ -31,7 +31,7 @@ async def usage(
         _print(options, await client.usage(parent), top)
 
 
-@command
+@client_command
 async def budget(
     options: Options,
     parent: Parent,

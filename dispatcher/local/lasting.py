@@ -10,12 +10,8 @@ from contextlib import asynccontextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-import structlog
-
 from dispatcher.errors import ConfigError
 from dispatcher.local.server import answers, url_of
-
-log = structlog.get_logger()
 
 _LOCK_SECONDS = 60  # for a stack that is still stopping
 
@@ -55,6 +51,8 @@ def announce(workspace: Path, lasting: Lasting) -> None:
 @asynccontextmanager
 async def sole_use(workspace: Path) -> AsyncIterator[int]:
     """Locks the data folder. The lock lasts for as long as any process holds the descriptor that this yields."""
+    import structlog  # not at the top: every command comes here to look for a stack
+
     folder = data_folder(workspace)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     deadline, told = asyncio.get_running_loop().time() + _LOCK_SECONDS, False
@@ -67,7 +65,7 @@ async def sole_use(workspace: Path) -> AsyncIterator[int]:
                 if find_lasting(workspace) or asyncio.get_running_loop().time() > deadline:
                     raise ConfigError(f"`dispatcher up` is already running in {workspace}") from None
             if not told:
-                log.info("waiting for another stack in this workspace to start or stop")
+                structlog.get_logger().info("waiting for another stack in this workspace to start or stop")
                 told = True
             await asyncio.sleep(0.05)
         yield lock.fileno()

@@ -34,7 +34,7 @@ def find_server() -> str | None:
 
 
 def server_command(data: Path | None) -> Callable[[Path], list[str]]:
-    """From a folder to the command that serves Redis on a socket in it. `data` is where to keep an append-only file."""
+    """From a folder to the command that serves Redis on a socket in it. With `data`, its data lasts there."""
     program = find_server()
     if program:
         return partial(_real_server, program, data)
@@ -53,7 +53,8 @@ def _real_server(program: str, data: Path | None, folder: Path) -> list[str]:
         "unixsocketperm": "600",
         "dir": data or folder,
         "save": "",
-        "appendonly": "yes" if data else "no",
+        "appendonly": "yes",  # so that a server that is started again has lost nothing
+        "appendfsync": "everysec" if data else "no",
         "logfile": folder / _LOG_NAME,
         "loglevel": "warning",
     }

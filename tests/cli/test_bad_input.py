@@ -57,7 +57,7 @@ async def test_an_unreachable_redis_is_named_without_its_password(fleet):
 
 
 async def test_a_missing_api_key_stops_a_local_run_before_it_submits(fleet):
-    fleet.role(AGENT, top={"model": "anthropic/claude-sonnet-4-5"})
+    fleet.role(AGENT, top={"model": "anthropic/claude-sonnet-4-6"})
     assert_refused(await fleet.cli("run", "writer", "x", env=LOCAL), "ANTHROPIC_API_KEY")
     assert [path.name for path in fleet.folder.iterdir()] == ["role.yaml"]
 

@@ -28,7 +28,7 @@ async def test_status_loads_only_what_it_needs(fleet):
     await fleet.publish()
     done = await fleet.cli("status", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert done.returncode == 0
-    assert imported(done) & (HEAVY | {"redis", "yaml", "jsonschema"}) == {"redis"}
+    assert imported(done) & (HEAVY | {"redis", "yaml", "jsonschema", "rich", "structlog"}) == {"redis"}
 
 
 async def test_a_mistyped_command_gets_the_nearest_name(fleet):

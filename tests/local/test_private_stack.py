@@ -87,6 +87,16 @@ async def test_a_worker_that_crashes_is_replaced_and_what_handlers_print_stays_o
     assert "died, and is starting again" in done.stderr
 
 
+async def test_a_server_that_is_killed_comes_back_with_its_tasks(solo):
+    run = asyncio.create_task(solo.cli("run", "hold", "a"))
+    await solo.told("started")
+    (socket,) = solo.temporary.glob("*/redis.sock")
+    async with Dispatcher(f"unix://{socket}") as client:
+        os.kill(int((await client.store.server_info())["process_id"]), signal.SIGKILL)
+    solo.open("a")
+    assert (await run).stdout == "a\n"
+
+
 async def test_a_worker_that_cannot_start_is_one_error_however_many_there_are(tmp_path, capfd):
     (tmp_path / "role.yaml").write_text(json.dumps({"name": "r", "subagents": OWN}))
     (tmp_path / "handlers.py").write_text("import no_such_module")

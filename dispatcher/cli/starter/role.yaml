@@ -1,5 +1,5 @@
 name: Assistant
-model: anthropic/claude-sonnet-4-5 # provider/model; the key comes from ANTHROPIC_API_KEY, OPENAI_API_KEY and so on
+model: anthropic/claude-sonnet-4-6 # provider/model; the key comes from ANTHROPIC_API_KEY, OPENAI_API_KEY and so on
 prompt: You plan the work, hand it to your subagents, and check what they return.
 
 subagents:
