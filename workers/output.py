@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import threading
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import structlog
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
     from workers.run import Run
 
 log = structlog.get_logger()
+
+_WRITERS = threading.Semaphore(4)
 
 
 class Output:
@@ -49,10 +53,29 @@ async def store_output(run: Run, text: str, fenced: str | None) -> dict[str, Any
     stored = await run.store.store_output(run.claim, result, None if fenced is None else text)
     if len(result) > PAGE_CHARS:
         try:
-            async with asyncio.timeout(run.host.live.settings.materialize_timeout_ms / 1000):
-                file = await asyncio.to_thread(Sidecars(run.host.workspace).write, run.task.id, result)
-            if stamp := file_stamp(file):
-                stored |= {"file": str(file), "stamp": stamp}
+            stored |= await _write_sidecar(run, result)
         except OSError as error:
             log.warning("the result is in Redis, but has no file", reason=str(error) or "materializeTimeoutMs passed")
     return stored
+
+
+async def _write_sidecar(run: Run, result: str) -> dict[str, str]:
+    """A disk can hang. On a pool's thread, the write would then hold up the worker's other work, and its exit."""
+    seconds, written = run.host.live.settings.materialize_timeout_ms / 1000, Future[dict[str, str]]()
+
+    def write() -> None:
+        if not _WRITERS.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+            return
+        try:
+            if written.set_running_or_notify_cancel():
+                file = Sidecars(run.host.workspace).write(run.task.id, result)
+                stamp = file_stamp(file)
+                written.set_result({"file": str(file), "stamp": stamp} if stamp else {})
+        except OSError as error:
+            written.set_exception(error)
+        finally:
+            _WRITERS.release()
+
+    threading.Thread(target=write, name="sidecar", daemon=True).start()
+    async with asyncio.timeout(seconds):
+        return await asyncio.wrap_future(written)

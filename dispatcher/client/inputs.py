@@ -79,7 +79,9 @@ def _source(name: str | None, value: Any, number: int) -> Source:
         name, content = name or f"input-{number}", value
     else:
         name = name or f"input-{number}.json"
-        content = (value if isinstance(value, str) else to_text(f"input {name!r}", value)).encode(errors="replace")
+        text = value if isinstance(value, str) else to_text(f"input {name!r}", value)
+        _check_size(name, len(text), "characters")  # before it is copied
+        content = text.encode(errors="replace")
     _check_size(name, len(content))
     return Source(Input(name, hashlib.sha256(content).hexdigest()), content)
 
@@ -95,6 +97,6 @@ def _read(path: Path) -> bytes:
         raise InvalidInputError(f"cannot read input {str(path)[:200]!r}: {error.strerror}") from None
 
 
-def _check_size(name: str, size: int) -> None:
+def _check_size(name: str, size: int, unit: str = "bytes") -> None:
     if size > MAX_INPUT_BYTES:
-        raise InvalidInputError(f"input {name!r} has {size} bytes, and the limit is {MAX_INPUT_BYTES // MIB} MiB")
+        raise InvalidInputError(f"input {name!r} has {size} {unit}, and the limit is {MAX_INPUT_BYTES // MIB} MiB")

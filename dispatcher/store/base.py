@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from dispatcher.errors import InvalidInputError
+from dispatcher.limits import MAX_PROMPT_BYTES
 from dispatcher.store.keys import Keys
 from dispatcher.store.link import REPLY_SECONDS, Argument, Link
 from dispatcher.store.server import Server
@@ -36,16 +37,26 @@ class Functions:
         await self.link.close()
 
     async def _call(self, name: str, *arguments: Argument) -> Any:
+        _refuse_huge("an id", arguments)
         reply = await self.link.send("FCALL", f"dispatch_{name}", 1, self.keys.namespace, *arguments)
         return from_json(reply)
 
     async def _call_with(self, name: str, fields: Mapping[str, Any]) -> Any:
+        for field, value in fields.items():
+            _refuse_huge(field, value if isinstance(value, list) else (value,))
         return await self._call(name, encode(fields))
 
     async def _repeat(self, name: str, *arguments: Argument) -> None:
         """For functions that do a bounded share of a job, and say whether there is more."""
         while await self._call(name, *arguments):
             pass
+
+
+def _refuse_huge(name: str, values: Iterable[object]) -> None:
+    """The exact limits are the store's. Text that no request could hold is not copied and sent to be told so."""
+    for value in values:
+        if isinstance(value, str) and len(value) > 8 * MAX_PROMPT_BYTES:
+            raise InvalidInputError(f"{name} has {len(value)} characters, which is far over its limit")
 
 
 def encode(fields: Mapping[str, Any]) -> bytes:
