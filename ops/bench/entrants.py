@@ -1,0 +1,63 @@
+"""The queues that race, and the peers' environments, which are kept in the user's cache."""
+
+from __future__ import annotations
+
+import asyncio
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from ops.bench.processes import environment
+from ops.bench.races import Figures
+
+OURS, OURS_SPENDING = "dispatcher", "dispatcher + spend"
+PEERS = ("arq", "taskiq", "bullmq", "pydocket")
+
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "agent-dispatcher" / "bench"
+_CLASSES = {OURS: "on_dispatcher:Queue", OURS_SPENDING: "on_dispatcher:SpendingQueue"}
+
+
+def _pins(peer: str) -> Path:
+    return Path(__file__).with_name("queues") / f"{peer}.txt"
+
+
+def version_of(peer: str) -> str:
+    return dict(line.split("==") for line in _pins(peer).read_text().split())[peer]
+
+
+@cache
+def python_of(entrant: str) -> str:
+    """Installs a peer on first use, on the same Python as ours."""
+    if entrant not in PEERS:
+        return sys.executable
+    digest = hashlib.sha256(_pins(entrant).read_bytes() + sys.version.encode()).hexdigest()[:12]
+    folder = _CACHE / f"{entrant}-{digest}"
+    python, installed = folder / "bin" / "python", folder / ".installed"
+    if not (python.exists() and installed.exists()):
+        print(f"installing {entrant} {version_of(entrant)} in {folder}", file=sys.stderr)
+        if shutil.which("uv"):
+            make = ["uv", "venv", "--quiet", "--clear", "--python", sys.executable]
+            install = ["uv", "pip", "install", "--compile-bytecode", "--python", str(python)]
+        else:
+            make, install = [sys.executable, "-m", "venv", "--clear"], [str(python), "-m", "pip", "install"]
+        subprocess.run([*make, folder], check=True)
+        subprocess.run([*install, "--quiet", "-r", _pins(entrant)], check=True)
+        installed.touch()
+    return str(python)
+
+
+async def race(name: str, entrant: str, url: str, folder: Path, size: int) -> Figures:
+    queue_class = "ops.bench.queues." + _CLASSES.get(entrant, f"on_{entrant}:Queue")
+    arguments = ["-m", "ops.bench.races", name, queue_class, url, str(folder), str(size)]
+    process = await asyncio.create_subprocess_exec(
+        python_of(entrant), *arguments, env=environment({}), stdout=subprocess.PIPE
+    )
+    printed, _ = await process.communicate()
+    if process.returncode:
+        raise SystemExit(f"{entrant} failed in {name}")
+    return dict(json.loads(printed))

@@ -1,0 +1,152 @@
+"""What a large backlog costs Redis. This process plays the worker, so that Redis does nothing else meanwhile."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import statistics
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from redis import Redis
+
+from dispatcher import Dispatcher
+from dispatcher.limits import MAX_PROMPT_BYTES
+from dispatcher.store.working import Job, Outcome
+from ops.bench.queues.on_dispatcher import Queue
+from ops.bench.races import Figures
+
+WAITERS_A_PARENT = 10
+_UNLIMITED = 2**31 - 1
+_ROUNDS, _CALLS_A_ROUND = 25, 20
+_PROMPT = "Summarise the ticket in the attached file."
+_WORKER = "bench"
+
+
+class Backlog:
+    def __init__(self, client: Dispatcher, redis: Redis, parents: int) -> None:
+        self.client = client
+        self.redis = redis
+        self.parents = [f"request-{number}" for number in range(parents)]
+        self._running: deque[Job] = deque()
+        self._calls = itertools.count(1)
+
+    async def fill(self, parents: list[str], each: int) -> None:
+        every = parents * each
+        for at in range(0, len(every), 1000):
+            await asyncio.gather(*(self.client.dispatch("job", _PROMPT, parent=one) for one in every[at : at + 1000]))
+
+    async def claim_all(self) -> None:
+        await self.client.store.heartbeat(_WORKER)
+        while await self._exchange([], 100):
+            pass
+
+    async def complete_all(self) -> None:
+        """As a busy worker does: a hundred at a time, claiming as many."""
+        for _ in range(len(self._running) // 100):
+            await self._exchange([self._running.popleft() for _ in range(100)], 100)
+
+    async def _exchange(self, ended: list[Job], room: int) -> int:
+        outcomes = [Outcome(job.claim, "completed", output={"result": "done", "chars": 4}) for job in ended]
+        call = next(self._calls)
+        jobs = await self.client.store.exchange(_WORKER, call, f"nonce{call}", outcomes, room)
+        self._running += jobs
+        return len(jobs)
+
+    async def costs(self, case: str) -> Figures:
+        """Microseconds in Redis for a submission, and for an end that starts the next task. The backlog stays level."""
+        submit, hand_over = [], []
+        for _ in range(_ROUNDS):
+            ended = []
+            with self._timed(hand_over):
+                for _ in range(_CALLS_A_ROUND):
+                    ended.append(self._running.popleft())
+                    if await self._exchange(ended[-1:], 1) != 1:
+                        raise RuntimeError("a slot was not handed over")
+            with self._timed(submit):
+                for job in ended:
+                    await self.client.dispatch("job", _PROMPT, parent=job.task.parent)
+        return {f"submit{case} µs": statistics.median(submit), f"hand-over{case} µs": statistics.median(hand_over)}
+
+    @contextmanager
+    def _timed(self, means: list[float]) -> Iterator[None]:
+        self.redis.config_resetstat()
+        yield
+        means.append(self.redis.info("commandstats")["cmdstat_fcall"]["usec_per_call"])
+
+
+@asynccontextmanager
+async def backlog_of(url: str, folder: Path, waiters: int) -> AsyncIterator[Backlog]:
+    """Eight slots, and one for each parent."""
+    queue = Queue(url, folder)
+    with Redis.from_url(url, decode_responses=True) as redis:
+        async with queue.connected():
+            await queue.client.set_config({"maxConcurrent": 8, "maxActivePerParent": 1, "leaseMs": 600_000})
+            yield Backlog(queue.client, redis, waiters // WAITERS_A_PARENT)
+
+
+async def growth(url: str, folder: Path, waiters: int) -> Figures:
+    async with backlog_of(url, folder, waiters) as backlog:
+        empty = backlog.redis.info("memory")["used_memory"]
+        await backlog.fill(backlog.parents, WAITERS_A_PARENT)
+        figures = {"bytes a waiter": (backlog.redis.info("memory")["used_memory"] - empty) / waiters}
+        await backlog.claim_all()
+        figures |= await backlog.costs("")
+        await backlog.client.set_config({"maxConcurrent": _UNLIMITED})  # now every parent is at its cap
+        await backlog.claim_all()
+        return await backlog.costs(", at cap") | figures
+
+
+async def longest(url: str, folder: Path, waiters: int) -> Figures:
+    """The longest Redis function in each kind of bulk work, in milliseconds, from SLOWLOG."""
+    figures: Figures = {}
+    async with backlog_of(url, folder, waiters) as backlog:
+        client, redis, store = backlog.client, backlog.redis, backlog.client.store
+        redis.config_set("slowlog-log-slower-than", 200)
+        redis.config_set("slowlog-max-len", 1_000_000)
+
+        @contextmanager
+        def watching(name: str) -> Iterator[None]:
+            redis.slowlog_reset()
+            yield
+            entries: Any = redis.execute_command("SLOWLOG", "GET", -1)
+            figures[f"{name} ms"] = max((entry[2] for entry in entries if entry[3][0] == "FCALL"), default=200) / 1000
+
+        async def waiting() -> int:
+            return (await client.status()).pools[0].waiting
+
+        with watching("submit"):
+            await backlog.fill(backlog.parents, WAITERS_A_PARENT)
+            await backlog.fill(["large"], waiters // 5)
+        with watching("largest prompt"):
+            await client.dispatch("job", "\x01" * MAX_PROMPT_BYTES, parent="prompt", priority=-1)  # 6 MiB as JSON
+            await client.set_config({"maxConcurrent": 9})
+            await backlog.claim_all()
+        with watching("raised limit"):
+            await client.set_config({"maxConcurrent": _UNLIMITED})
+        with watching("raised parent cap"):
+            await client.set_config({"maxActivePerParent": 2})
+        with watching("claim and finish"):
+            await backlog.claim_all()
+            await backlog.complete_all()
+        with watching("audit and views"):
+            if faults := await store.audit(mend=True):
+                raise RuntimeError(faults[0])
+            await asyncio.gather(store.sample_budgets(), store.glance(), store.supervise(), client.tasks(state="error"))
+        with watching("mass cancel"):
+            if await client.cancel_request("large") < waiters // 10:
+                raise RuntimeError("there was too little to cancel")
+        with watching("mass expiry"):
+            redis.hset(f"{store.keys.namespace}:config", "clockOffsetMs", "400000")
+            await store.expire_waiters()
+            if await waiting():
+                raise RuntimeError("some waiters did not expire")
+        with watching("retention"):
+            await client.set_config({"unreadRetentionMs": 1})
+            await store.forget()
+            if (await client.status()).tasks > waiters // 2:
+                raise RuntimeError("retention kept the ended tasks")
+    return figures

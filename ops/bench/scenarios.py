@@ -1,0 +1,158 @@
+"""Every scenario: who runs it, at what size, and the targets that its medians are held to."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ops.bench import agents, footprint, growth
+from ops.bench.entrants import OURS, OURS_SPENDING, PEERS, race
+from ops.bench.races import CAP, Figures
+
+Trial = Callable[[str, Path, int], Awaitable[Figures]]  # given a new Redis, an empty folder and the size
+Medians = Mapping[str, Figures]  # by entrant
+
+_HOLDS = {"at least": operator.ge, "at most": operator.le, "over": operator.gt, "exactly": operator.eq}
+
+
+@dataclass(frozen=True)
+class Target:
+    what: str
+    bound: str
+    limit: float
+    value: Callable[[Medians], float]
+
+    def is_met(self, medians: Medians) -> bool:
+        return bool(_HOLDS[self.bound](self.value(medians), self.limit))
+
+
+@dataclass(frozen=True)
+class Scenario:
+    title: str  # with {} for the size
+    size: int
+    quick_size: int
+    trials: Mapping[str, Trial]
+    targets: Sequence[Target]
+    once: bool = False  # it counts, and does not time
+
+
+def racing(name: str, *entrants: str) -> dict[str, Trial]:
+    return {entrant: partial(race, name, entrant) for entrant in entrants}
+
+
+def ours(figure: str) -> Callable[[Medians], float]:
+    return lambda medians: medians[OURS][figure]
+
+
+def ratio(figure: str, *others: str, of: str = OURS) -> Callable[[Medians], float]:
+    """Against the highest of the others."""
+    return lambda medians: medians[of][figure] / max(medians[other][figure] for other in others)
+
+
+def own_ratio(figure: str, other: str) -> Callable[[Medians], float]:
+    return lambda medians: medians[OURS][figure] / medians[OURS][other]
+
+
+SMALL, LARGE = "1,000 waiters", "the large backlog"
+_COSTS = ("submit", "hand-over", "submit, at cap", "hand-over, at cap")
+
+SCENARIOS = {
+    "drain": Scenario(
+        "{:,} jobs that do nothing, one worker, 100 at once",
+        10_000,
+        2000,
+        racing("drain", OURS, OURS_SPENDING, *PEERS),
+        [
+            Target("drain, against arq", "at least", 2, ratio("jobs/s", "arq")),
+            Target("drain, against the fastest peer", "over", 1, ratio("jobs/s", *PEERS)),
+        ],
+    ),
+    "latency": Scenario(
+        "submit to start on an idle worker, {:,} times",
+        100,
+        20,
+        racing("latency", OURS, *PEERS),
+        [Target("submit to start, against arq", "at most", 1 / 3, ratio("median ms", "arq"))],
+    ),
+    "capped": Scenario(
+        "{:,} jobs of 50 ms, two workers, a fleet-wide cap of 8",
+        800,
+        80,
+        racing("capped", OURS, "arq", "bullmq", "pydocket"),
+        [
+            Target("capped, slots busy %", "at least", 93, ours("slots busy %")),
+            Target("capped, most at once", "exactly", CAP, ours("most at once")),
+            Target("capped, granted out of order", "exactly", 0, ours("granted out of order")),
+            Target("capped, CPU against pydocket", "at most", 1 / 3, ratio("worker CPU s", "pydocket")),
+        ],
+    ),
+    "submit": Scenario(
+        "{:,} submissions",
+        1000,
+        100,
+        racing("submit", OURS, *PEERS),
+        [
+            Target("one awaited call, against arq's", "at least", 1, ratio("one by one /s", "arq")),
+            Target(
+                "concurrent calls, against the better of arq's two",
+                "at least",
+                3,
+                lambda medians: medians[OURS]["all at once /s"] / max(medians["arq"].values()),
+            ),
+        ],
+    ),
+    "growth": Scenario(
+        "time in Redis with 1,000 waiters and with {:,}, ten a parent",
+        100_000,
+        5000,
+        {SMALL: lambda url, folder, _: growth.growth(url, folder, 1000), LARGE: growth.growth},
+        [
+            *(Target(f"growth of {cost}", "at most", 1.5, ratio(f"{cost} µs", SMALL, of=LARGE)) for cost in _COSTS),
+            Target("bytes a waiting task", "at most", 2000, lambda medians: medians[LARGE]["bytes a waiter"]),
+        ],
+    ),
+    "longest": Scenario(
+        "the longest Redis function, with {:,} waiters",
+        100_000,
+        2000,
+        {OURS: growth.longest},
+        [Target("longest function, ms", "at most", 25, lambda medians: max(medians[OURS].values()))],
+    ),
+    "agents": Scenario(
+        f"{{:,}} streaming calls at once, of {agents.TOKENS} tokens each",
+        200,
+        10,
+        {OURS: agents.in_worker, "Agent": partial(agents.bare, "agent"), "direct": partial(agents.bare, "direct")},
+        [
+            Target("agents, CPU against pydantic-ai's Agent", "at most", 1.3, ratio("CPU s", "Agent")),
+            Target("agents, CPU against its direct requests", "at most", 1.3, ratio("CPU s", "direct")),
+            Target("agents, Redis calls a token", "at most", 0.1, ours("Redis calls a token")),
+        ],
+    ),
+    "memory": Scenario(
+        "one worker's memory over {:,} tasks",
+        500_000,
+        10_000,
+        {OURS: footprint.memory},
+        [Target("memory, most against early", "at most", 1.05, own_ratio("most MB after that", "MB after a tenth"))],
+        once=True,
+    ),
+    "idle": Scenario(
+        "an idle worker, for {} s",
+        15,
+        3,
+        {OURS: footprint.idle},
+        [Target("idle commands a second", "at most", 5, ours("commands/s"))],
+        once=True,
+    ),
+    "status": Scenario(
+        "`dispatcher status`, {} times",
+        5,
+        2,
+        {OURS: footprint.start_up},
+        [Target("status, against the bare imports", "at most", 2, own_ratio("status ms", "imports ms"))],
+    ),
+}
