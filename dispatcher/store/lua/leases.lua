@@ -3,7 +3,8 @@
 --   worker:ID      what it says of itself, and its last claim call
 --   held:WORKER    the tasks that it has claimed
 
-local CLAIMS_A_CALL, CLAIM_BYTES_A_CALL = 100, MAX_PROMPT_BYTES
+-- Half of a worker's usual room, so that a busy one runs one half while Redis is finishing and refilling the other.
+local CLAIMS_A_CALL, CLAIM_BYTES_A_CALL = 50, MAX_PROMPT_BYTES
 
 function leases.alive()
   memo.alive = memo.alive or call('ZCOUNT', key('workers'), now + 1, '+inf')

@@ -58,7 +58,7 @@ function pools.at_cap(task)
   return not task.lane and not under_cap(pools.get(task.model), pools.owner(task))
 end
 
--- Files a parent under `ready`, `capped` or neither. Called whenever its queue or its count changes.
+-- Files a parent under `ready`, `capped` or neither. Called whenever its first waiter or its count changes.
 function pools.index(model, owner)
   local _, rank = first(queue_of(model, owner))
   local count = rank and active(model, owner)
@@ -116,8 +116,9 @@ function pools.enter(task)
   task.at = 'queue'
   call('ZADD', key('waiters', model), pools.rank(task), task.id)
   if not task.lane then
-    call('ZADD', queue_of(model, pools.owner(task)), pools.rank(task), task.id)
-    pools.index(model, pools.owner(task))
+    local queue = queue_of(model, pools.owner(task))
+    call('ZADD', queue, pools.rank(task), task.id)
+    if call('ZRANK', queue, task.id) == 0 then pools.index(model, pools.owner(task)) end
   end
   if can_start then chores.defer('promote', model) end
 end
