@@ -1,0 +1,70 @@
+"""The manual's snippets run, and its links lead somewhere."""
+
+import asyncio
+import json
+import re
+import sys
+from subprocess import PIPE
+
+import pytest
+
+from tests.support.fleet import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+
+def snippets(page, language):
+    return [code for named, code in FENCE.findall((ROOT / page).read_text("utf-8")) if named == language]
+
+
+async def output_of(fleet, *command):
+    process = await asyncio.create_subprocess_exec(*command, cwd=fleet.folder, env=fleet.env, stdout=PIPE)
+    out, _ = await process.communicate()
+    assert process.returncode == 0
+    return out.decode()
+
+
+@pytest.fixture
+async def starter(fleet):
+    (fleet.folder / "role.yaml").unlink()
+    assert (await fleet.cli("init")).returncode == 0
+    return fleet
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/getting-started.md"])
+async def test_the_first_python_example_runs_on_the_starter_role(starter, page):
+    (code,) = snippets(page, "python")
+    assert (await output_of(starter, sys.executable, "-c", code)).endswith("- Queues hold work.\n- Workers take it.\n")
+
+
+async def test_the_redis_cli_cookbook_runs(starter):
+    await starter.worker()
+    on_this_server = f'redis-cli() {{ command redis-cli -e -s "{starter.server.socket}" "$@"; }}\n'
+    submit, look = [
+        await output_of(starter, "bash", "-ec", on_this_server + c) for c in snippets("docs/redis.md", "sh")
+    ]
+    assert json.loads(submit.splitlines()[-1])["text"] == "- # Plan"
+    assert json.loads(look.splitlines()[0])["state"] == "completed"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text("utf-8")), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for target in re.findall(r"\]\((?!https?:)([^)]+)\)", FENCE.sub("", page.read_text("utf-8"))):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
+    broken = [
+        (page.name, target.name, anchor)
+        for page in PAGES
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+    assert broken == []
+    assert set(PAGES[1:]) <= {target for target, _ in links(PAGES[0])}
