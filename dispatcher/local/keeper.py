@@ -25,7 +25,7 @@ from pathlib import Path
 
 TICK_SECONDS = 0.25
 RESTART_SECONDS = 2.0  # between two starts of one program
-EXIT_SECONDS = 3.0  # after the grace
+EXIT_SECONDS = 4.0  # after the grace, to hand tasks back
 SERVER_STOP_SECONDS = 30.0
 
 
@@ -75,17 +75,22 @@ def supervise(folder: Path, programs: list[Program], stopping: Callable[[], bool
 
 def stop(programs: list[Program], seconds: float, hurry: Callable[[], bool] = lambda: False) -> None:
     """A worker takes a first SIGTERM as "finish your tasks", and a second as "hand them back"."""
-    for patience, cut_short in ((seconds, hurry), (EXIT_SECONDS, lambda: False)):
-        for program in programs:
-            program.process.terminate()
-        deadline = time.monotonic() + patience
-        while any(program.process.poll() is None for program in programs) and time.monotonic() < deadline:
-            time.sleep(0.01)
-            if cut_short():
-                break
+    terminate(programs, seconds, hurry)
+    if hurry():
+        terminate(programs, EXIT_SECONDS, lambda: False)
     for program in programs:
         program.process.kill()
         program.process.wait()
+
+
+def terminate(programs: list[Program], seconds: float, hurry: Callable[[], bool]) -> None:
+    for program in programs:
+        program.process.terminate()
+    deadline = time.monotonic() + seconds
+    while any(program.process.poll() is None for program in programs) and time.monotonic() < deadline:
+        time.sleep(0.01)
+        if hurry():
+            return
 
 
 def main() -> None:
@@ -99,7 +104,7 @@ def main() -> None:
         try:
             for name in extra_files:
                 Path(name).unlink(missing_ok=True)
-            stop(programs[1:], grace, terminated.is_set)
+            stop(programs[1:], grace + EXIT_SECONDS, terminated.is_set)
             stop(programs[:1], SERVER_STOP_SECONDS)  # last: workers hand their tasks back to it
             shutil.rmtree(folder, ignore_errors=True)
         finally:
