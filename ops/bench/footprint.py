@@ -13,7 +13,7 @@ from pathlib import Path
 from redis.asyncio import Redis
 
 from ops.bench.job import Journal
-from ops.bench.processes import cpu_seconds, environment, resident_bytes, until, until_quiet
+from ops.bench.processes import cpu_seconds, environment, resident_bytes, until_quiet
 from ops.bench.queues.on_dispatcher import Queue
 from ops.bench.races import Figures, submit_all
 
@@ -29,9 +29,9 @@ async def memory(url: str, folder: Path, tasks: int) -> Figures:
             for sent in range(0, tasks, _TASKS_A_ROUND):
                 await submit_all(queue, range(sent, sent + _TASKS_A_ROUND), _TASKS_A_ROUND)
                 await queue.client.store.forget()  # or Redis would need a gigabyte
-                await until(lambda sent=sent: len(journal) > sent)
+                await journal.reaches(sent + 1)
                 sizes.append(resident_bytes(pid) / 1e6)
-            await until(lambda: len(journal) == tasks)
+            await journal.reaches(tasks)
             sizes = [*sizes[len(sizes) // 10 :], resident_bytes(pid) / 1e6]
     return {"MB after a tenth": sizes[0], "most MB after that": max(sizes)}
 

@@ -14,20 +14,21 @@ from typing import Any
 from redis import Redis
 
 from dispatcher import Dispatcher
-from dispatcher.limits import MAX_PROMPT_BYTES
+from dispatcher.limits import MAX_DEPENDENCIES, MAX_INPUTS, MAX_PROMPT_BYTES
 from dispatcher.store.working import Job, Outcome
 from ops.bench.queues.on_dispatcher import Queue
 from ops.bench.races import Figures
 
 WAITERS_A_PARENT = 10
 _UNLIMITED = 2**31 - 1
+_LARGEST_POOL_RECOUNTED = 2000  # by the audit, in one call
 _ROUNDS, _CALLS_A_ROUND = 25, 20
 _PROMPT = "Summarise the ticket in the attached file."
 _WORKER = "bench"
 
 
 class Backlog:
-    def __init__(self, client: Dispatcher, redis: Redis, parents: int) -> None:
+    def __init__(self, client: Dispatcher, redis: Any, parents: int) -> None:
         self.client = client
         self.redis = redis
         self.parents = [f"request-{number}" for number in range(parents)]
@@ -44,10 +45,9 @@ class Backlog:
         while await self._exchange([], 100):
             pass
 
-    async def complete_all(self) -> None:
-        """As a busy worker does: a hundred at a time, claiming as many."""
-        for _ in range(len(self._running) // 100):
-            await self._exchange([self._running.popleft() for _ in range(100)], 100)
+    async def complete(self, count: int) -> None:
+        """Ends the oldest tasks and asks for as many, in one call."""
+        await self._exchange([self._running.popleft() for _ in range(count)], count)
 
     async def _exchange(self, ended: list[Job], room: int) -> int:
         outcomes = [Outcome(job.claim, "completed", output={"result": "done", "chars": 4}) for job in ended]
@@ -58,7 +58,8 @@ class Backlog:
 
     async def costs(self, case: str) -> Figures:
         """Microseconds in Redis for a submission, and for an end that starts the next task. The backlog stays level."""
-        submit, hand_over = [], []
+        submit: list[float] = []
+        hand_over: list[float] = []
         for _ in range(_ROUNDS):
             ended = []
             with self._timed(hand_over):
@@ -112,37 +113,44 @@ async def longest(url: str, folder: Path, waiters: int) -> Figures:
         def watching(name: str) -> Iterator[None]:
             redis.slowlog_reset()
             yield
-            entries: Any = redis.execute_command("SLOWLOG", "GET", -1)
+            entries = redis.execute_command("SLOWLOG", "GET", -1)
             figures[f"{name} ms"] = max((entry[2] for entry in entries if entry[3][0] == "FCALL"), default=200) / 1000
-
-        async def waiting() -> int:
-            return (await client.status()).pools[0].waiting
 
         with watching("submit"):
             await backlog.fill(backlog.parents, WAITERS_A_PARENT)
             await backlog.fill(["large"], waiters // 5)
-        with watching("largest prompt"):
-            await client.dispatch("job", "\x01" * MAX_PROMPT_BYTES, parent="prompt", priority=-1)  # 6 MiB as JSON
-            await client.set_config({"maxConcurrent": 9})
-            await backlog.claim_all()
+        await backlog.claim_all()
+        for name, letter in (("largest prompt", "x"), ("the same, 6 MiB as JSON", "\x01")):
+            with watching(name):
+                await client.dispatch("job", letter * MAX_PROMPT_BYTES, parent=name, task_id=name, priority=-1)
+                await backlog.complete(1)
+                if (await client.get(name)).state != "running":
+                    raise RuntimeError("the prompt was not claimed")
+        inputs = await client.stage({f"file-{number}": str(number) for number in range(MAX_INPUTS)})
+        with watching("most inputs and dependencies"):
+            after = await store.queue_head("default", MAX_DEPENDENCIES)
+            await client.dispatch("job", _PROMPT, parent="wide", inputs=inputs, after=after)
         with watching("raised limit"):
-            await client.set_config({"maxConcurrent": _UNLIMITED})
-        with watching("raised parent cap"):
-            await client.set_config({"maxActivePerParent": 2})
-        with watching("claim and finish"):
-            await backlog.claim_all()
-            await backlog.complete_all()
+            await client.set_config({"maxConcurrent": _LARGEST_POOL_RECOUNTED})
+        await backlog.claim_all()
         with watching("audit and views"):
             if faults := await store.audit(mend=True):
                 raise RuntimeError(faults[0])
             await asyncio.gather(store.sample_budgets(), store.glance(), store.supervise(), client.tasks(state="error"))
+        await client.set_config({"maxConcurrent": _UNLIMITED})
+        with watching("raised parent cap"):
+            await client.set_config({"maxActivePerParent": 2})
+        with watching("claim and finish"):
+            await backlog.claim_all()
+            for _ in range(len(backlog.parents) // 200):
+                await backlog.complete(100)
         with watching("mass cancel"):
             if await client.cancel_request("large") < waiters // 10:
                 raise RuntimeError("there was too little to cancel")
         with watching("mass expiry"):
             redis.hset(f"{store.keys.namespace}:config", "clockOffsetMs", "400000")
             await store.expire_waiters()
-            if await waiting():
+            if (await client.status()).pools[0].waiting:
                 raise RuntimeError("some waiters did not expire")
         with watching("retention"):
             await client.set_config({"unreadRetentionMs": 1})

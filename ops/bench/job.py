@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from ops.bench.processes import until
+
 _RECORD = struct.Struct("qdd")
 _FILE = "ran"  # in the worker's folder
 _SECONDS = float(os.environ.get("BENCH_JOB_SECONDS", 0))
@@ -47,6 +49,9 @@ class Journal:
 
     def __len__(self) -> int:
         return self._path.stat().st_size // _RECORD.size
+
+    async def reaches(self, count: int) -> None:
+        await until(lambda: len(self) >= count)
 
     def last(self) -> Ran:
         return Ran(*_RECORD.unpack(self._path.read_bytes()[-_RECORD.size :]))

@@ -19,7 +19,7 @@ import uvloop
 from redis import Redis
 
 from ops.bench.job import Journal, Ran, result_of
-from ops.bench.processes import cpu_seconds, until, until_quiet
+from ops.bench.processes import cpu_seconds, until_quiet
 from ops.bench.queues import BaseQueue
 
 MakeQueue = Callable[..., BaseQueue]
@@ -37,7 +37,7 @@ async def submit_all(queue: BaseQueue, numbers: range, at_once: int = 50) -> lis
 async def finish(queue: BaseQueue, handles: list[Any]) -> tuple[list[Ran], float]:
     """The jobs as they ran, and when the last one's result could be read. Fails unless each ran exactly once."""
     journal = Journal(queue.folder)
-    await until(lambda: len(journal) >= len(handles))
+    await journal.reaches(len(handles))
     await check_result(queue, handles, journal.last().number)
     stored_at, ran = time.monotonic(), journal.read()
     if sorted(each.number for each in ran) != list(range(len(handles))):
@@ -61,9 +61,9 @@ async def drain(make: MakeQueue, count: int) -> Figures:
         handles = await submit_all(queue, range(count))
         with Redis.from_url(queue.url) as redis, queue.worker() as worker:
             pids = {"worker": worker, "Redis": redis.info("server")["process_id"]}
-            await until(lambda: len(journal))
+            await journal.reaches(1)
             before, rest = {name: cpu_seconds(pid) for name, pid in pids.items()}, count - len(journal)
-            await until(lambda: len(journal) >= count)
+            await journal.reaches(count)
             cpu = {f"{name} CPU µs a job": 1e6 * (cpu_seconds(pids[name]) - before[name]) / rest for name in pids}
             ran, stored_at = await finish(queue, handles)
     return {"jobs/s": count / (stored_at - min(each.start for each in ran)), **cpu}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from ops.bench import agents, footprint, growth
 from ops.bench.entrants import OURS, OURS_SPENDING, PEERS, race
 from ops.bench.races import CAP, Figures
 
-Trial = Callable[[str, Path, int], Awaitable[Figures]]  # given a new Redis, an empty folder and the size
+Trial = Callable[[str, Path, int], Coroutine[None, None, Figures]]  # given a new Redis, an empty folder and the size
 Medians = Mapping[str, Figures]  # by entrant
 
 _HOLDS = {"at least": operator.ge, "at most": operator.le, "over": operator.gt, "exactly": operator.eq}

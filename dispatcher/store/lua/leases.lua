@@ -4,7 +4,7 @@
 --   held:WORKER    the tasks that it has claimed
 
 -- Half of a worker's usual room, so that a busy one runs one half while Redis is finishing and refilling the other.
-local CLAIMS_A_CALL, CLAIM_BYTES_A_CALL = 50, MAX_PROMPT_BYTES
+local CLAIMS_A_CALL, CLAIM_BYTES_A_CALL = 50, MAX_PROMPT_BYTES / 4
 
 function leases.alive()
   memo.alive = memo.alive or call('ZCOUNT', key('workers'), now + 1, '+inf')

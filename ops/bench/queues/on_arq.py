@@ -23,13 +23,13 @@ class Queue(BaseQueue):
     async def connected(self) -> AsyncIterator[None]:
         async with await arq.create_pool(RedisSettings.from_dsn(self.url)) as self._pool:
             if self.cap:
-                await self._pool.rpush("tokens", *range(self.cap))
+                await self._pool.execute_command("RPUSH", "tokens", *range(self.cap))
             yield
 
     async def submit(self, number: int) -> Any:
         return await self._pool.enqueue_job("job", str(number))
 
-    async def result(self, handle: Any) -> str | None:
+    async def result(self, handle: Any) -> Any:
         info = await handle.result_info()
         return info and info.result
 
@@ -48,9 +48,10 @@ async def capped(context: dict[str, Any], number: str) -> str:
 
 if __name__ == "__main__":
     url, cap = worker_settings()
+    function: Any = capped if cap else plain
     asyncio.set_event_loop(uvloop.new_event_loop())
     arq.Worker(
-        [arq.func(capped if cap else plain, name="job")],
+        [arq.func(function, name="job")],
         redis_settings=RedisSettings.from_dsn(url),
         max_jobs=cap or AT_ONCE,  # with more, it would poll for jobs that cannot start
         poll_delay=0.01,

@@ -25,7 +25,7 @@ class Queue(BaseQueue):
     async def submit(self, number: int) -> Any:
         return (await self._queue.add("job", str(number))).id
 
-    async def result(self, handle: Any) -> str | None:
+    async def result(self, handle: Any) -> Any:
         return (await self._queue.getJob(handle)).returnvalue
 
 

@@ -24,7 +24,7 @@ class Queue(BaseQueue):
     async def submit(self, number: int) -> Any:
         return await self._docket.add("job")(str(number))
 
-    async def result(self, handle: Any) -> str | None:
+    async def result(self, handle: Any) -> Any:
         await handle.sync()
         return await handle.get_result() if handle.state == ExecutionState.COMPLETED else None
 

@@ -33,7 +33,7 @@ class Queue(BaseQueue):
     async def submit(self, number: int) -> Any:
         return await self._task.kiq(str(number))
 
-    async def result(self, handle: Any) -> str | None:
+    async def result(self, handle: Any) -> Any:
         return (await handle.get_result()).return_value if await handle.is_ready() else None
 
 

@@ -1,0 +1,48 @@
+"""The benchmark's own parts still work. Nothing here is timed, and no peer is installed."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+from ops.bench import chart, growth
+from ops.bench.entrants import OURS, race
+from ops.bench.scenarios import SCENARIOS
+from tests.support.servers import RedisServer
+
+
+@pytest.fixture
+def url():
+    with RedisServer(tcp=True) as server:
+        yield server.url
+
+
+async def test_capped_work_keeps_to_the_cap_and_is_granted_in_order(url, tmp_path):
+    figures = await race("capped", OURS, url, tmp_path, 40)
+
+    assert 1 <= figures["most at once"] <= 8
+    assert figures["granted out of order"] == 0
+
+
+async def test_each_kind_of_bulk_work_is_done_and_measured(url, tmp_path):
+    figures = await growth.longest(url, tmp_path, 2000)
+
+    assert {"mass cancel ms", "mass expiry ms", "retention ms", "largest prompt ms"} <= figures.keys()
+
+
+@pytest.mark.parametrize(("rate", "verdicts"), [(1999, [False, False]), (2000, [True, False]), (2501, [True, True])])
+def test_a_drain_is_judged_against_arq_and_against_the_fastest_peer(rate, verdicts):
+    rates = {OURS: rate, "arq": 1000, "taskiq": 1500, "bullmq": 2500, "pydocket": 500}
+    medians = {name: {"jobs/s": each} for name, each in rates.items()}
+
+    assert [target.is_met(medians) for target in SCENARIOS["drain"].targets] == verdicts
+
+
+def test_the_chart_draws_bars_to_scale():
+    figures = {OURS: 4000, "arq": 1000}
+    names = {"drain": "jobs/s", "latency": "median ms", "capped": "worker CPU s"}
+    medians = {each: {queue: {name: value} for queue, value in figures.items()} for each, name in names.items()}
+
+    panel = ElementTree.fromstring(chart.draw(medians)).find("{*}g")
+    ours, arq = (int(bar.get("width")) for bar in panel.findall("{*}rect"))
+
+    assert ours == 4 * arq
