@@ -23,6 +23,7 @@ class Parking:
         self._paying = False
         self._state: Literal["running", "parked", "moving"] = "running"
         self._has_place = True
+        self._has_left = False
         self._mover: asyncio.Task[None] | None = None
         self._watch: Watch | None = None
 
@@ -51,7 +52,8 @@ class Parking:
         await self._move()
 
     def leave_worker(self) -> None:
-        """Gives the place on the worker back for good."""
+        """Gives the place on the worker back for good: a wait that the handler left behind does not take it again."""
+        self._has_left = True
         if self._mover:
             self._mover.cancel()
         self._give_place()
@@ -65,7 +67,7 @@ class Parking:
         return "parked" if self._waits and not self._paying else "running"
 
     async def _move(self) -> None:
-        if self._state == self._wanted() or self._run.stopped:
+        if self._state == self._wanted() or self._run.stopped or self._has_left:
             return
         # In a task of its own, so that a caller's own timeout cannot leave the move half made.
         if self._mover is None or self._mover.done():

@@ -48,8 +48,22 @@ HANDLERS = """
                 await ctx.run("hold", "never", task_id="child")
         except TimeoutError:
             return "gave up"
+
+    rung = asyncio.Event()
+
+    async def ring(ctx):
+        rung.set()
+
+    async def walk_away(ctx):
+        waiting = asyncio.create_task(ctx.wait(await ctx.dispatch("ring", "")))
+        await rung.wait()
+        rung.clear()
+        for _ in range(int(ctx.prompt)):  # until the worker is reporting the child, so that this outcome has to wait
+            await asyncio.sleep(0)
+        waiting.cancel()
 """
 NAMES = ("evaluate", "evaluate_in_thread", "files", "listen", "first_of_two", "impatient")
+NAMES += ("ring", "walk_away")
 
 
 def role(fleet, **settings):
@@ -178,3 +192,11 @@ async def test_redis_cli_alone_submits_a_task_and_reads_its_result(fleet):
     task = await redis_cli("FCALL", "dispatch_submit", "1", "dispatch", request)
     await fleet.until(task["id"], state="completed")
     assert (await redis_cli("FCALL_RO", "dispatch_output", "1", "dispatch", task["id"]))["text"] == "héllo"
+
+
+async def test_a_wait_that_outlives_its_handler_takes_no_place_on_the_worker(fleet):
+    role(fleet)
+    await fleet.worker("--max-jobs", 1)
+    for turns in "0123" * 3:
+        await fleet.client.run("walk_away", turns, parent="p", waiter_ttl_ms=15_000)
+    assert await fleet.client.run("evaluate", "'next'", parent="p", waiter_ttl_ms=15_000) == "next"
