@@ -37,7 +37,11 @@ class Parking:
                 yield
         finally:
             self._waits -= 1
-            await self._move()
+            try:
+                await self._move()
+            except asyncio.CancelledError:
+                await self._move()  # a handler may catch its own timeout and go on, which it must not without a slot
+                raise
 
     def refuse_inside_call(self, action: str) -> None:
         if self._paying:

@@ -61,9 +61,18 @@ HANDLERS = """
         for _ in range(int(ctx.prompt)):  # until the worker is reporting the child, so that this outcome has to wait
             await asyncio.sleep(0)
         waiting.cancel()
+
+    async def give_up_late(ctx):
+        waiting = asyncio.create_task(ctx.run("hold", "child"))
+        await gate("give up")
+        waiting.cancel()
+        await asyncio.wait([waiting], timeout=0.2)
+        tell("went on", str(waiting.done()))
+        await asyncio.wait([waiting])
+        return waiting.cancelled()
 """
 NAMES = ("evaluate", "evaluate_in_thread", "files", "listen", "first_of_two", "impatient")
-NAMES += ("ring", "walk_away")
+NAMES += ("ring", "walk_away", "give_up_late")
 
 
 def role(fleet, **settings):
@@ -200,3 +209,17 @@ async def test_a_wait_that_outlives_its_handler_takes_no_place_on_the_worker(fle
     for turns in "0123" * 3:
         await fleet.client.run("walk_away", turns, parent="p", waiter_ttl_ms=15_000)
     assert await fleet.client.run("evaluate", "'next'", parent="p", waiter_ttl_ms=15_000) == "next"
+
+
+async def test_a_handler_that_gives_up_a_wait_as_it_queues_to_resume_goes_on_only_with_a_slot(fleet):
+    role(fleet, maxConcurrent=1)
+    await fleet.worker()
+    task = await fleet.client.dispatch("give_up_late", "", parent="p")
+    await fleet.until(task, state="parked")
+    await fleet.client.dispatch("hold", "other", parent="q")
+    fleet.open("child")
+    await fleet.until(task, waiting_on="model_full")
+    fleet.open("give up")
+    assert await fleet.told("went on") == "False"
+    fleet.open("other")
+    assert await fleet.client.result(await fleet.client.wait(task.id)) == "true"
