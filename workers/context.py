@@ -15,7 +15,7 @@ from dispatcher import paths
 from dispatcher.client.batches import Batch, BatchOptions, Stages
 from dispatcher.client.inputs import find_sources
 from dispatcher.client.tasks import TaskOptions
-from dispatcher.errors import InvalidInputError, QueueFullError
+from dispatcher.errors import BudgetExceededError, InvalidInputError, QueueFullError, StoreFullError
 from dispatcher.store.base import to_text
 from dispatcher.store.working import Spend
 from dispatcher.types import Page, Task, nanos
@@ -31,6 +31,7 @@ class Context:
         self._run = run
         self._client = run.host.client
         self._occurrences: Counter[str] | None = None
+        self._unused_ids: dict[str, list[str]] = {}  # by digest
         self.prompt = run.prompt
         self.task_id = run.task.id
         self.parent = run.task.parent
@@ -90,9 +91,18 @@ class Context:
             inputs = [(source.pointer.name, source.pointer.digest) for source in sources]
         if (after := options.get("after")) is not None and not isinstance(after, str):
             options["after"] = list(after)
-        if options.get("task_id") is None:
-            content = [options.get(name) for name in ("session", "schema", "after", "cwd")]
-            options["task_id"] = self.child_id(subagent, prompt, inputs, content)
+        if options.get("task_id") is not None:
+            return await self._submit(subagent, prompt, wait_for_room, options)
+        content = subagent, prompt, inputs, [options.get(name) for name in ("session", "schema", "after", "cwd")]
+        options["task_id"] = task_id = self.child_id(*content)
+        try:
+            return await self._submit(subagent, prompt, wait_for_room, options)
+        except (QueueFullError, BudgetExceededError, StoreFullError):
+            # A retry of this task may meet no refusal, and must still find the child that a later call made.
+            self._unused_ids.setdefault(self._digest(content), []).append(task_id)
+            raise
+
+    async def _submit(self, subagent: str, prompt: str, wait_for_room: bool, options: TaskOptions) -> Task:
         try:
             return await self._client.dispatch(subagent, prompt, parent=self._run.claim, wait_for_room=False, **options)
         except QueueFullError:
@@ -166,11 +176,16 @@ class Context:
 
     def child_id(self, *content: object) -> str:
         """An id that follows from this task, the content, and how often this attempt has asked for that content."""
-        task = self._run.task
-        digest = hashlib.sha256(json.dumps([task.id, task.sequence, content], default=str).encode()).hexdigest()
+        digest = self._digest(content)
+        if unused := self._unused_ids.get(digest):
+            return unused.pop(0)
         self._occurrences = self._occurrences or Counter()
         self._occurrences[digest] += 1
         return hashlib.sha256(f"{digest}:{self._occurrences[digest]}".encode()).hexdigest()[:20]
+
+    def _digest(self, content: object) -> str:
+        task = self._run.task
+        return hashlib.sha256(json.dumps([task.id, task.sequence, content], default=str).encode()).hexdigest()
 
     def child_cwd(self, given: object = None) -> str | None:
         """A child's folder, from the workspace down. It is this task's own, or lies inside that."""

@@ -9,6 +9,7 @@ from tests.support.fleet import STOCK
 
 HANDLERS = """
     import asyncio, dataclasses, datetime, json, sys, threading
+    from dispatcher import QueueFullError
     from tests.support.gates import gate, tell, wait_at
 
     @dataclasses.dataclass
@@ -70,9 +71,19 @@ HANDLERS = """
         tell("went on", str(waiting.done()))
         await asyncio.wait([waiting])
         return waiting.cancelled()
+
+    async def insist(ctx):
+        try:
+            child = await ctx.dispatch("echo", "once", wait_for_room=False)
+        except QueueFullError:
+            tell("refused")
+            await gate("room")
+            child = await ctx.dispatch("echo", "once", wait_for_room=False)
+        tell("child", child.id)
+        await gate("end")
 """
 NAMES = ("evaluate", "evaluate_in_thread", "files", "listen", "first_of_two", "impatient")
-NAMES += ("ring", "walk_away", "give_up_late")
+NAMES += ("ring", "walk_away", "give_up_late", "insist")
 
 
 def role(fleet, **settings):
@@ -223,3 +234,16 @@ async def test_a_handler_that_gives_up_a_wait_as_it_queues_to_resume_goes_on_onl
     assert await fleet.told("went on") == "False"
     fleet.open("other")
     assert await fleet.client.result(await fleet.client.wait(task.id)) == "true"
+
+
+async def test_a_retry_finds_the_child_that_a_full_queue_had_refused_at_first(fleet):
+    role(fleet, maxConcurrent=1, maxQueueDepth=0, leaseMs=2000)
+    worker = await fleet.worker()
+    await fleet.client.dispatch("insist", "", parent="p")
+    await fleet.told("refused")
+    await fleet.client.set_config({"maxQueueDepth": 10})
+    fleet.open("room")
+    child = await fleet.told("child")
+    await worker.kill()
+    await fleet.worker()
+    assert await fleet.told("child") == child
