@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dispatcher.errors import QueueFullError
 from dispatcher.store import Store
@@ -16,6 +16,7 @@ class _Held:
     parent: str
     submit: Callable[[], Awaitable[Task]]
     accepted: asyncio.Future[Task]
+    trying: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class WaitingRoom:
@@ -74,16 +75,18 @@ class WaitingRoom:
 
 
 async def _try(held: _Held) -> QueueFullError | None:
-    if held.accepted.done():
+    """One try at a time, or the usher's could be accepted after the last timed one has told the caller otherwise."""
+    async with held.trying:
+        if held.accepted.done():
+            return None
+        try:
+            task = await held.submit()
+        except QueueFullError as refusal:
+            return refusal
+        except Exception as error:
+            if not held.accepted.done():
+                held.accepted.set_exception(error)
+        else:
+            if not held.accepted.done():
+                held.accepted.set_result(task)
         return None
-    try:
-        task = await held.submit()
-    except QueueFullError as refusal:
-        return refusal
-    except Exception as error:
-        if not held.accepted.done():
-            held.accepted.set_exception(error)
-    else:
-        if not held.accepted.done():
-            held.accepted.set_result(task)
-    return None

@@ -97,3 +97,27 @@ async def test_a_held_call_that_is_cancelled_submits_nothing_and_one_that_meets_
     with pytest.raises(BudgetExceededError):
         await spent
     assert {task.id for task in await stage.client.tasks()} == {"running", "waiting"}
+
+
+async def test_a_held_call_that_raises_queue_full_has_submitted_nothing(stage):
+    await full(stage, retryAfterMs=500, backpressureMaxRetries=1)
+    retried, call = asyncio.Event(), None
+
+    async def submit():
+        """Room appears while the refusal of the last retry is on its way back."""
+        try:
+            return await stage.add("x")
+        except QueueFullError:
+            if asyncio.current_task() is call:
+                if retried.is_set():
+                    await stage.store.cancel("waiting")
+                    await asyncio.sleep(0.2)
+                retried.set()
+            raise
+        finally:
+            if asyncio.current_task() is not call and stage.redis.exists("dispatch:task:x"):
+                await asyncio.sleep(0.4)
+
+    call = asyncio.create_task(stage.client.room.submit("p", submit))
+    await asyncio.wait([call])
+    assert bool(call.exception()) != bool(stage.redis.exists("dispatch:task:x"))
