@@ -27,8 +27,8 @@ class WaitingRoom:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._lines: dict[str, dict[_Held, None]] = {}
-        self._ushers: dict[str, asyncio.Task[None]] = {}
+        self._lines: dict[tuple[str, bool], dict[_Held, None]] = {}
+        self._ushers: dict[tuple[str, bool], asyncio.Task[None]] = {}
 
     async def submit(self, parent: str, submit: Callable[[], Awaitable[Task]], *, for_ever: bool = False) -> Task:
         try:
@@ -36,10 +36,12 @@ class WaitingRoom:
         except QueueFullError as error:
             refusal = error
         held, model, retry = _Held(parent, submit, asyncio.get_running_loop().create_future()), refusal.model, 0
-        line = self._lines.setdefault(model, {})
+        # Batches, which wait for ever, are refused at half the depth: in one line they would hold up the others.
+        kind = model, for_ever
+        line = self._lines.setdefault(kind, {})
         line[held] = None
-        if model not in self._ushers:
-            self._ushers[model] = asyncio.create_task(self._usher(model, line))
+        if kind not in self._ushers:
+            self._ushers[kind] = asyncio.create_task(self._usher(model, line))
         try:
             while for_ever or retry < refusal.max_retries:
                 delay = min(refusal.retry_after * 2 ** min(retry, 40), refusal.max_delay)
@@ -53,8 +55,8 @@ class WaitingRoom:
             held.accepted.cancel()
             del line[held]
             if not line:
-                del self._lines[model]
-                self._ushers.pop(model).cancel()
+                del self._lines[kind]
+                self._ushers.pop(kind).cancel()
 
     async def _usher(self, model: str, line: dict[_Held, None]) -> None:
         try:
