@@ -97,3 +97,15 @@ async def test_a_task_cannot_wait_for_a_live_ancestor(stage, fields):
     await grow(stage, "root", "middle")
     with pytest.raises(InvalidInputError, match="live ancestor"):
         await stage.add("leaf", parent="middle", **fields)
+
+
+async def test_the_dependants_of_one_task_start_by_priority_and_then_in_order(stage):
+    await stage.set(maxConcurrent=1)
+    await grow(stage, "first")
+    names = [f"t{number}" for number in range(30)]
+    for name in names:
+        await stage.add(name, after=["first"], session="first")
+    await stage.add("urgent", after=["first"], priority=-1)
+    await stage.finish("first")
+    await stage.store.tend()
+    assert await stage.drain() == ["urgent", *names]

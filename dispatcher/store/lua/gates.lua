@@ -51,7 +51,7 @@ function gates.depend(task, dependencies)
     ids[i], dependency.pins = dependency.id, plus(dependency.pins, 1)
     if dependency.state ~= 'completed' then
       task.blockers = plus(task.blockers, 1)
-      call('SADD', key('dependants', dependency.id), task.id)
+      call('ZADD', key('dependants', dependency.id), pools.rank(task), task.id)
       if not tasks.live(dependency) then chores.defer('tell_dependants', dependency.id) end
     end
   end
@@ -63,16 +63,17 @@ function gates.on_end(task)
   for _, id in ipairs(task.after and cjson.decode(task.after) or {}) do
     local dependency = tasks.get(id)
     if dependency then dependency.pins = plus(dependency.pins, -1) end
-    if task.blockers then call('SREM', key('dependants', id), task.id) end
+    if task.blockers then call('ZREM', key('dependants', id), task.id) end
   end
   task.blockers = nil
 end
 
+-- In the queue's order, since the first to be admitted takes a free slot or its session's turn.
 function chores.kinds.tell_dependants(id)
   local dependency = tasks.get(id)
   if not dependency or tasks.live(dependency) then return end
   while not chores.tired() do
-    local next_id = call('SPOP', key('dependants', id))
+    local next_id = call('ZPOPMIN', key('dependants', id))[1]
     if not next_id then return end
     local task = tasks.get(next_id)
     if dependency.state == 'completed' then
