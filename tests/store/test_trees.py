@@ -109,3 +109,14 @@ async def test_the_dependants_of_one_task_start_by_priority_and_then_in_order(st
     await stage.finish("first")
     await stage.store.tend()
     assert await stage.drain() == ["urgent", *names]
+
+
+async def test_no_descendant_starts_while_the_cancel_of_a_large_tree_is_under_way(stage):
+    await stage.set(maxConcurrent=1000, maxActivePerParent=1000, maxDepth=4)
+    await grow(stage, "root", "upper", "lower")
+    await stage.add("leaf", parent="lower")
+    for number in range(300):
+        await stage.add(f"t{number}", parent="root")
+    stage.redis.fcall("dispatch_cancel", 1, "dispatch", "root")
+    assert await stage.states("lower") == ["running"], "this was meant to be more than one call does"
+    assert await stage.claim() == []

@@ -47,14 +47,19 @@ local function cancel_with_request(task)
   exits.finish(task, 'cancelled', 'cancelled', 'its request was cancelled')
 end
 
+local function has_stopped_ancestor(task)
+  local ancestor = trees.parent(task)
+  while ancestor and (tasks.live(ancestor) or ancestor.state == 'completed') do ancestor = trees.parent(ancestor) end
+  return ancestor ~= nil
+end
+
 -- Ends a task that a sweep or a chore is yet to reach, so that it never starts. True if it did.
 function exits.end_if_doomed(task)
-  local parent = trees.parent(task)
   if task.expires_at and task.expires_at <= now then
     expire(task)
   elseif task.seq <= (budgets.ledger(task.request).cancelled_upto or 0) then
     cancel_with_request(task)
-  elseif parent and not tasks.live(parent) and parent.state ~= 'completed' then
+  elseif has_stopped_ancestor(task) then
     cancel_with_parent(task)
   else
     return budgets.cancel_if_spent(task)
