@@ -198,3 +198,15 @@ async def test_tokens_that_were_reserved_and_not_used_return_to_the_minute(stage
     assert isinstance(await stage.store.reserve(second, 1, ask(400)), Delay)
     await settle(stage, first, input_tokens=100, output_tokens=10)
     assert isinstance(await stage.store.reserve(second, 1, ask(400)), Grant)
+
+
+async def test_a_stream_of_small_calls_does_not_keep_a_large_one_from_the_minute(stage):
+    small, large = await running(stage, "small", "large", top={"models": {"m/a": {"tokensPerMinute": 1000}}})
+    for call in range(1, 9):
+        if isinstance(await stage.store.reserve(small, call, Spend(100)), Grant):
+            await settle(stage, small, call, input_tokens=100)
+        for _ in range(20):
+            if isinstance(await stage.store.reserve(large, 1, Spend(950)), Grant):
+                return
+            stage.advance(1000)
+    pytest.fail("the large call has waited for more than two minutes")

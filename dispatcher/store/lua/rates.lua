@@ -1,10 +1,13 @@
 -- A provider's limits, shared by the fleet.
 --   pause:MODEL         the pause after a 429, and the gap between calls as they resume
---   calls:MODEL         the calls of the last minute, by time;  call-tokens:MODEL   their tokens, and the `total`
+--   calls:MODEL         the calls of the last minute, by time;  call-tokens:MODEL   their tokens, the `total`,
+--                       and whose `turn` it is
 
 -- A minute, and a second for the time that a call takes to reach the provider.
 local WINDOW_MS = 61000
 local FIRST_GAP_MS, GAP_FACTOR = 250, 0.75
+-- A worker asks again every second, so a turn that is not asked for in this long has been given up.
+local TURN_MS = 3000
 
 local function limits_of(model)
   return config.pools[model] or config.pools['*']
@@ -24,8 +27,22 @@ local function forget_old_calls(model)
   end
 end
 
+-- The first call that does not fit holds the others back, or smaller ones could take each token as it comes free.
+local function takes_turn(task, too_large)
+  local name = key('call-tokens', task.model)
+  local turn, held_until = unpack(call('HMGET', name, 'turn', 'turn_until'))
+  if turn and turn ~= task.id and tonumber(held_until) > now then return false end
+  if too_large then
+    call('HSET', name, 'turn', task.id, 'turn_until', digits(now + TURN_MS))
+  elseif turn then
+    call('HDEL', name, 'turn', 'turn_until')
+  end
+  return true
+end
+
 -- Why a call of this size cannot start now, and for how long.
-function rates.delay(model, tokens)
+function rates.delay(task, tokens)
+  local model = task.model
   local pause, limits = records.get('pause', model), limits_of(model)
   if now < (pause.next_at or 0) then return 'provider_pause', pause.next_at - now end
   if not (limits.requestsPerMinute or limits.tokensPerMinute) then return nil end
@@ -35,6 +52,7 @@ function rates.delay(model, tokens)
   local too_many = call('ZCARD', key('calls', model)) >= (limits.requestsPerMinute or math.huge)
   -- A call that is larger than the limit by itself gets a minute of its own.
   local too_large = total > 0 and total + tokens > (limits.tokensPerMinute or math.huge)
+  if not takes_turn(task, too_large) then return 'rate_limit', TURN_MS end
   if oldest and (too_many or too_large) then return 'rate_limit', math.max(oldest + WINDOW_MS - now, 1) end
 end
 

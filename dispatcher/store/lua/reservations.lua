@@ -117,7 +117,7 @@ define_json('reserve', ACCEPTED, function(a)
   local accounts = budgets.accounts(task)
   hold = a.amounts and size_exact(task, accounts, a.amounts) or size_call(task, accounts, a.ask)
   local tokens = hold.reserved.input_tokens + hold.reserved.output_tokens
-  local reason, retry_ms = rates.delay(task.model, tokens)
+  local reason, retry_ms = rates.delay(task, tokens)
   if reason then
     leave_line(task) -- or one paused model would hold up the request's other models
   elseif others_in_the_way(task, accounts.request, hold.reserved) then
