@@ -98,7 +98,7 @@ class Task:
     usage: Usage = Usage()
     started_at: int | None = None
     ended_at: int | None = None
-    expires_at: int | None = None  # when it times out if it has not started
+    expires_at: int | None = None  # when it times out if it has not started, or in the sync lane not finished
     timeout_ms: int | None = None
     worker: str | None = None  # set for as long as a worker holds it, which a stopped task outlasts briefly
     live_children: int = 0

@@ -33,7 +33,7 @@ from dispatcher.types import Claim, Input, Page, RequestUsage, Task, nanos
 # How long `wait` and `cancel` give a worker to let go of a stopped task, so that its usage and partial output are in.
 _LET_GO_SECONDS = 0.5
 _GIVE_UP_SECONDS = 5
-_LOOK_AGAIN_SECONDS = 60  # a held task's TTL starts with no signal
+_LOOK_AGAIN_SECONDS = 60  # a task's deadline can change with no signal
 
 
 class TaskOptions(TypedDict, total=False):
@@ -111,7 +111,7 @@ class TaskClient:
                 seconds = task.expires_at / 1000 - time.time() if task.expires_at else math.inf
                 if seconds > 0:
                     return task, min(seconds, _LOOK_AGAIN_SECONDS)
-                await self.store.expire_waiters()
+                await self.store.expire_waiters(task_id)
                 return task, min(0.01 - seconds, 1)  # this machine's clock may be ahead of Redis
             except UnavailableError:
                 if not self.store.link.reached:

@@ -60,8 +60,8 @@ class Producing(Functions):
         """Finishes the follow-up work that was too much for the calls that caused it."""
         await self._repeat("tend")
 
-    async def expire_waiters(self) -> None:
-        await self._repeat("expire")
+    async def expire_waiters(self, *awaited: str) -> None:
+        await self._repeat("expire", *awaited)
 
     async def send(self, task_id: str, text: str, message_id: str, sender: Claim | None = None) -> Task:
         fields = {"to": task_id, "text": text, "id": message_id, **as_parent(sender)}

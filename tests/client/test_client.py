@@ -113,6 +113,13 @@ async def test_run_raises_when_it_cannot_start_in_time_with_no_sweeper(stage):
     assert (failure.value.task.state, stage.slots()) == ("timeout", set())
 
 
+async def test_a_sync_task_times_out_even_when_every_worker_is_gone(stage):
+    await stage.set(syncPromptTimeoutMs=50)
+    await stage.add("t", sync=True)
+    await stage.claim()
+    assert (await stage.client.wait("t", 30)).error.code == "sync_timeout"
+
+
 async def test_a_caller_that_gives_up_on_run_cancels_its_task(stage):
     call = asyncio.create_task(stage.client.run("a", "x", parent="p", task_id="t"))
     await eventually(stage.slots)

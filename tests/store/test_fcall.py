@@ -39,7 +39,7 @@ async def test_submit_cancel_output_and_status(stage):
     [
         ({"subagent": "nobody"}, "unknown subagent .*nobody.*; the role has: a, b"),
         ({"subagent": None}, "subagent is required"),
-        ({"subagent": "@batch", "total": -1}, "total must be"),
+        ({"subagent": "@batch"}, "unknown subagent"),
         ({"prompt": None}, "prompt is required"),
         ({"prompt": 7}, "prompt must be text"),
         ({"prompt": "é" * (2**19 + 1)}, "the limit is 1048576"),

@@ -169,6 +169,15 @@ async def test_the_sampler_cancels_what_is_over_and_lets_a_reserved_call_finish(
     assert await stage.store.sample_budgets() == ["reporter"]
 
 
+async def test_a_task_that_goes_on_reporting_past_its_budget_is_cancelled_with_no_sweeper(stage):
+    (claim,) = await running(stage, "t", maxOutputTokensPerRequest=100, budgetSampleIntervalMs=600_000)
+    await stage.store.report_usage(claim, Spend(output_tokens=101))
+    assert await stage.states("t") == ["running"]
+    stage.advance(600_000)
+    await stage.store.report_usage(claim, Spend(output_tokens=102))
+    assert (await stage.client.get("t")).error.code == "budget_exceeded"
+
+
 async def test_a_pause_holds_a_model_for_everyone_and_calls_resume_one_by_one(stage):
     first, second = await running(stage, "first", "second")
     await stage.add("elsewhere", subagent="b")

@@ -73,6 +73,18 @@ async def test_an_id_that_is_used_again_does_not_inherit_the_old_conversation(st
     assert await stage.store.history((await stage.client.get("continued")).session) == ["private"]
 
 
+async def test_an_id_that_is_used_again_does_not_adopt_the_old_children(stage):
+    await stage.add("t")
+    await stage.claim()
+    await stage.add("child", parent="t")
+    await stage.drain()
+    await stage.finish("t")
+    await stage.client.output("t")
+    assert await kept_after(stage, HOUR) == {"child"}
+    await stage.add("t", parent="q")
+    assert (await stage.client.send("child", "go on")).parent == "p"
+
+
 async def test_an_input_is_stored_once_and_goes_with_the_last_task_that_has_it(stage):
     for name in ("read", "unread"):
         await stage.client.dispatch("a", "", parent="p", task_id=name, inputs={name: b"\xff\x00same"})

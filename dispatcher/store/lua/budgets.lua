@@ -141,6 +141,11 @@ define_json('report', ACCEPTED, function(a)
     task['reported_' .. amount] = plus(task['reported_' .. amount], used[amount])
   end
   budgets.charge(task, used)
+  -- A task that goes on spending is sampled here too, as it may be parked, or there may be no sweeper.
+  if tasks.live(task) and now - (task.sampled_at or task.started_at) >= config.budgetSampleIntervalMs then
+    task.sampled_at = now
+    budgets.cancel_if_over(task)
+  end
 end)
 
 -- Gives a request limits of its own, in place of the settings'.

@@ -132,7 +132,19 @@ define_json('time_out', ACCEPTED, function(a)
   if tasks.live(task) then exits.finish(task, 'timeout', a.code, a.message) end
 end)
 
--- Ends some expired waiters, and says whether there may be more.
-define('expire', ACCEPTED, function()
+-- When a task times out whatever it does: a waiter by its TTL, and a started sync task by syncPromptTimeoutMs.
+function exits.deadline(task)
+  if task.lane and task.started_at and tasks.live(task) then return task.started_at + config.syncPromptTimeoutMs end
+  return task.expires_at
+end
+
+-- Ends some expired waiters, and says whether there may be more. A caller names the task that it waits for, since a
+-- sync task has nobody else to end it once every worker is gone.
+define('expire', ACCEPTED, function(id)
+  local task = id and tasks.get(id)
+  if task and task.started_at and (exits.deadline(task) or math.huge) <= now then
+    local limit = digits(config.syncPromptTimeoutMs)
+    exits.finish(task, 'timeout', 'sync_timeout', 'it did not finish within syncPromptTimeoutMs, ' .. limit .. ' ms')
+  end
   return exits.expire_due() > 0
 end)

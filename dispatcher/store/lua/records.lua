@@ -7,7 +7,7 @@ local function number_fields()
   for field in ([[
     active_at attempts blockers call calls cancelled_upto chars cost created_at depth done ended_at expires_at
     failed gap_ms inbox_read input_tokens item joined live mail_read next_at open order output_tokens paused_until
-    pins priority progress_at raw_chars read_at refs reports run seq sessions stage started_at supervised_at
+    pins priority progress_at raw_chars read_at refs reports run sampled_at seq sessions stage started_at supervised_at
     timeout_ms total ttl_ms limit_sessions
   ]]):gmatch('%S+') do NUMBERS[field] = true end
   for _, prefix in ipairs({ 'reserved_', 'limit_', 'spent_at_', 'reported_' }) do

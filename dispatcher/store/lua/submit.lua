@@ -115,7 +115,7 @@ end
 
 define_json('submit', NEW, function(a)
   tasks.check_fields(a)
-  check.id('subagent', a.subagent)
+  settings.route(a.subagent) -- a batch has no route, and an entry point of its own
   check.id('parent', a.parent)
   return tasks.accepted(tasks.create(a, trees.place(a.parent, a.token)))
 end)

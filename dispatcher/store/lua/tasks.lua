@@ -65,7 +65,7 @@ end
 function tasks.describe(task)
   local view = {}
   for field, value in pairs(task) do view[field] = value end
-  view.waiting_on, view.session = waiting_on(task), sessions.id(task)
+  view.waiting_on, view.session, view.expires_at = waiting_on(task), sessions.id(task), exits.deadline(task)
   view.token, view.fingerprint, view.hold, view.job, view.supervised = nil, nil, nil, nil, nil
   return view
 end

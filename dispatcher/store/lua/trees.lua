@@ -4,7 +4,9 @@
 --   open:TASK                      the children that are live or have live descendants: the way a cancel goes
 
 function trees.parent(task)
-  return task.nested and tasks.get(task.parent) or nil
+  local parent = task.nested and tasks.get(task.parent)
+  -- The id of a purged parent can be used again, by a task that is younger than its children.
+  return parent and parent.created_at <= (task.created_at or now) and parent or nil
 end
 
 local function top_level(request, depth)
