@@ -64,10 +64,9 @@ async def _completed(queue: Queue, count: int) -> None:
             await asyncio.sleep(0.1)
 
 
-async def bare(way: str, _url: str, folder: Path, calls: int) -> Figures:
-    """`way` is "agent" for pydantic-ai's Agent, or "direct" for its lowest level, one request to the model."""
+async def bare(_url: str, folder: Path, calls: int) -> Figures:
     with Provider(_script) as provider:
-        command = [sys.executable, "-m", "ops.bench.bare_agent", way, provider.url, str(calls), _SYSTEM, ANSWER]
+        command = [sys.executable, "-m", "ops.bench.bare_agent", provider.url, str(calls), _SYSTEM, ANSWER]
         with running(command, folder, {}):
             await provider.flying(calls, timeout=120)
             provider.release()

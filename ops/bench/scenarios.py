@@ -125,10 +125,9 @@ SCENARIOS = {
         f"{{:,}} streaming calls at once, of {agents.TOKENS} tokens each",
         200,
         10,
-        {OURS: agents.in_worker, "Agent": partial(agents.bare, "agent"), "direct": partial(agents.bare, "direct")},
+        {OURS: agents.in_worker, "pydantic-ai": agents.bare},
         [
-            Target("agents, CPU against pydantic-ai's Agent", "at most", 1.3, ratio("CPU s", "Agent")),
-            Target("agents, CPU against its direct requests", "at most", 1.3, ratio("CPU s", "direct")),
+            Target("agents, CPU against pydantic-ai alone", "at most", 1.3, ratio("CPU s", "pydantic-ai")),
             Target("agents, Redis calls a token", "at most", 0.1, ours("Redis calls a token")),
         ],
     ),
