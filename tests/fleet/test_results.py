@@ -132,12 +132,14 @@ async def test_a_file_that_cannot_be_written_or_not_in_time_does_not_lose_the_re
     refused = await ran(client, "echo", LONG)
     (fleet.folder / ".rolebox").unlink()
     await client.set_config({"materializeTimeoutMs": 50})
-    late = await ran(client, "on_a_dead_disk", LONG)
+    # More of them than asyncio has threads for, which the worker needs for other things.
+    late = await asyncio.gather(*(ran(client, "on_a_dead_disk", LONG) for _ in range(33)))
 
-    for task in (refused, late):
+    for task in (refused, *late):
         assert (await client.result(task), (await client.output(task.id)).file) == (LONG, None)
     assert "materializeTimeoutMs" in (await fleet.processes[0].logged("has no file", 2))["reason"]
     assert list(results_folder(fleet).glob("*.txt")) == []
+    assert await fleet.processes[0].stop() == 0
 
 
 @pytest.mark.parametrize("by", ["the sweeper", "a worker"])
