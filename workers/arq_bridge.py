@@ -59,13 +59,15 @@ class ArqWorker(arq.Worker):
             keep_result=0,
             log_results=False,
         )
+        self._finished = self.loop.create_future()
+        self._finished.set_result(None)
 
     async def run_claimed(self, job_id: str, text: str, claimed_at_ms: int) -> None:
         self._claimed.texts[job_id] = text
         await self.run_job(job_id, claimed_at_ms)
 
-    async def finish_job(self, *_: Any, **__: Any) -> None:
-        pass
+    def finish_job(self, *_: Any, **__: Any) -> Any:
+        return self._finished  # for a coroutine, arq would make one more asyncio task a job
 
     async def finish_failed_job(self, *_: Any, **__: Any) -> None:
         pass

@@ -50,6 +50,7 @@ class Attempt:
             return Outcome(run.claim, activity=run.activity_text())
 
         text = run.output.text()
+        run.output.clear()  # it can be large, and a Run lasts until the next collection
         fenced = await result_of(text)
         if ending is _COMPLETED and run.schema:
             ending = await _check_schema(run.schema, text if fenced is None else fenced)

@@ -8,7 +8,7 @@ import json
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Coroutine, Iterable, Sequence
 from contextlib import AsyncExitStack, suppress
 from importlib import import_module
 from pathlib import Path
@@ -34,6 +34,8 @@ log = structlog.get_logger()
 DEFAULT_MAX_JOBS = 100
 DEFAULT_GRACE_SECONDS = 25.0
 _HAND_BACK_SECONDS = 3.0
+# At Python's 700, every collection finds the tasks in flight still alive, which takes a fifth of a busy worker's time.
+_OBJECTS_A_COLLECTION = 20_000
 
 
 async def run_worker(
@@ -102,6 +104,7 @@ async def _load(runners: Runners, kinds: Iterable[str]) -> None:
         for kind in sorted(kinds):
             await runners.get(kind)
         gc.freeze()
+        gc.set_threshold(_OBJECTS_A_COLLECTION)
     finally:
         gc.enable()
 
@@ -130,15 +133,21 @@ async def with_services(main: Awaitable[object], services: list[Coroutine[Any, A
     try:
         done, _ = await asyncio.wait([first, *tasks], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for group in ([first], tasks):
-            for task in group:
-                task.cancel()
-            await asyncio.gather(*group, return_exceptions=True)
+        try:
+            await _cancel([first])
+        finally:
+            await _cancel(tasks)
     error = done.pop().exception()
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if error:
         raise error
+
+
+async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _retire(store: Store, worker_id: str) -> None:

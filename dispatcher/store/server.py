@@ -22,6 +22,7 @@ class Server:
 
     def __init__(self, url: str) -> None:
         self._sentinels: Sentinels | None = None
+        self._name: str
         self._sentinel_login: dict[str, str | None] = {}
         try:
             self._options = self._read_url(url.strip())
