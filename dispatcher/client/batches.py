@@ -163,6 +163,9 @@ class BatchClient(TaskClient):
             return task.waiting_on
         steps = await self.store.list_tasks(limit=_SAMPLED_STEPS, parent=task.id, nested=True)
         reasons = Counter(step.waiting_on for step in steps if step.waiting_on not in (None, "children"))
+        status = await self.store.status()
+        if any(worker.tasks < worker.max_jobs for worker in status.workers):
+            del reasons["worker"]  # those steps are only on their way to one
         if reasons:
             # Steps queue behind those that hold a slot and cannot use it, so those name the cause.
             return max(reasons, key=lambda reason: (reason not in ("model_full", "parent_cap"), reasons[reason]))
@@ -170,8 +173,7 @@ class BatchClient(TaskClient):
             return None
         if task.live_children < json.loads(feed.payload["pace"])["max_concurrency"]:
             models = {(await self.store.route(stage.subagent or DELEGATE))["model"] for stage in feed.stages}
-            pools = (await self.store.status()).pools
-            if any(pool.model in models and 2 * pool.waiting >= pool.max_queue_depth for pool in pools):
+            if any(pool.model in models and 2 * pool.waiting >= pool.max_queue_depth for pool in status.pools):
                 return "queue_full"
         return "max_concurrency"
 

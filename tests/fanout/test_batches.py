@@ -103,6 +103,21 @@ async def test_progress_names_the_limit_that_binds(fleet, start, settings, concu
     assert (await fleet.client.wait(task.id)).state == "completed"
 
 
+async def test_workers_are_named_as_the_limit_only_when_they_are_full(fleet, start):
+    await start("--max-jobs", 1, leaseMs=600_000)
+    task = await fleet.client.start_batch(["hold"] * 8, stages("a"), parent="req")
+    await fleet.told("held")
+    await fleet.until(task, live_children=4)
+    assert (await fleet.client.batch(task.id)).waiting_on == "worker"
+
+    roomy = await fleet.worker()
+    for _ in range(2):
+        await fleet.told("held")
+    roomy.freeze()  # it has room, and has yet to claim the step that the higher cap lets start
+    await fleet.client.set_config({"maxActivePerParent": 4})
+    assert (await fleet.client.batch(task.id)).waiting_on == "max_concurrency"
+
+
 async def test_steps_share_their_parents_cap_leave_room_in_the_queue_and_never_expire(fleet, start):
     await start(waiterTtlMs=20_000, leaseMs=600_000)
     await fleet.client.dispatch("work", "own hold", parent="req")
