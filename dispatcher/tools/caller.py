@@ -61,6 +61,11 @@ class Caller(ABC):
             raise NotFoundError(f"Task {task_id[:80]!r} is unknown or expired. Use an id that a tool gave you.")
         return found[0]
 
+    async def started(self) -> Task | None:
+        """What this call started before it was replayed. The files that it names may have changed or gone since."""
+        found = await self.client.store.describe([self.new_id()]) if self.task else []
+        return found[0] if found else None
+
     async def ancestors(self) -> list[Task]:
         """The tasks above the caller's own that are still kept, nearest first."""
         line, task = [], self.task

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -71,14 +70,15 @@ class OrchestrateArguments(Arguments):
 @tool("dispatch")
 async def dispatch(caller: Caller, args: DispatchArguments) -> Reply:
     """Give a task to a subagent and return its result, or with run_in_background its id. Tasks run in parallel."""
-    options = TaskOptions(
-        description=args.description,
-        session=(await caller.reach(args.session_id)).id if args.session_id else None,
-        timeout_ms=args.timeout_ms,
-        inputs=await staging.sources(caller, args.inputs) or None,
-        cwd=caller.child_cwd(None),
-    )
-    task = await _start(caller, _named(args.subagent), args.prompt, options, sync=not args.run_in_background)
+    if not (task := await caller.started()):
+        options = TaskOptions(
+            description=args.description,
+            session=(await caller.reach(args.session_id)).id if args.session_id else None,
+            timeout_ms=args.timeout_ms,
+            inputs=await staging.sources(caller, args.inputs) or None,
+            cwd=caller.child_cwd(None),
+        )
+        task = await _start(caller, _named(args.subagent), args.prompt, options, sync=not args.run_in_background)
     if args.run_in_background:
         return reports.still_live(caller, task)
     try:
@@ -92,8 +92,9 @@ async def dispatch(caller: Caller, args: DispatchArguments) -> Reply:
 async def delegate(caller: Caller, args: DelegateArguments) -> str:
     """Start an unnamed, general subagent on a task, and return at once. Its result comes as a message, which
     dispatch_wait waits for."""
-    options = TaskOptions(description=args.description, cwd=caller.child_cwd(args.cwd))
-    task = await _start(caller, DELEGATE, args.prompt, options, sync=False)
+    if not (task := await caller.started()):
+        options = TaskOptions(description=args.description, cwd=caller.child_cwd(args.cwd))
+        task = await _start(caller, DELEGATE, args.prompt, options, sync=False)
     return as_json({"kind": "activation", "subagentId": task.id})
 
 
@@ -101,6 +102,11 @@ async def delegate(caller: Caller, args: DelegateArguments) -> str:
 async def orchestrate(caller: Caller, args: OrchestrateArguments) -> Reply:
     """Take each item through the stages, many items at once, and return the last stage's results in item order. A
     failed item is null and listed in errors; the same call again redoes only those. Ask for short results."""
+    parent = caller.task.id if caller.task else caller.request
+    earlier = await caller.client.store.list_tasks(limit=_REMEMBERED_TASKS, parent=parent, nested=bool(caller.task))
+    call = caller.new_id()[:10]
+    if replayed := next((task for task in earlier if task.id.endswith(call)), None):
+        return await result_of(caller, replayed)
     stages = [
         stage.model_dump(by_alias=True) | {"subagent": stage.subagent and _named(stage.subagent)}
         for stage in args.stages
@@ -110,7 +116,7 @@ async def orchestrate(caller: Caller, args: OrchestrateArguments) -> Reply:
         stages,
         parent=caller.parent,
         max_concurrency=args.max_concurrency,
-        task_id=await _batch_ids(caller),
+        task_id=partial(_batch_id, call, earlier),
         cwd=caller.child_cwd(None),
     )
     caller.heard.discard(task.id)  # a batch that is run again ends again
@@ -141,19 +147,13 @@ def _named(subagent: str) -> str:
     return name
 
 
-async def _batch_ids(caller: Caller) -> Callable[[str], str]:
+def _batch_id(call: str, earlier: list[Task], digest: str) -> str:
     """A replay finds its own batch, and the same call made anew takes up one that did not complete.
 
     So half of the id comes from the content, and half from the call.
     """
-    parent = caller.task.id if caller.task else caller.request
-    earlier = await caller.client.store.list_tasks(limit=_REMEMBERED_TASKS, parent=parent, nested=bool(caller.task))
-
-    def choose(digest: str) -> str:
-        unfinished = (task.id for task in earlier if task.id.startswith(digest[:10]) and task.state != "completed")
-        return next(unfinished, digest[:10] + caller.new_id()[:10])
-
-    return choose
+    unfinished = (task.id for task in earlier if task.id.startswith(digest[:10]) and task.state != "completed")
+    return next(unfinished, digest[:10] + call)
 
 
 async def _item(caller: Caller, given: Any) -> Item:

@@ -96,7 +96,7 @@ async def team_remove_member(caller: Caller, args: RemoveArguments) -> str:
 async def team_assign(caller: Caller, args: AssignArguments) -> Reply:
     """Put a task on your team's board, and return its id at once. It starts by itself when its turn comes."""
     team = await _open(caller, args.team)
-    task = await team.assign(
+    task = await caller.started() or await team.assign(
         args.prompt,
         args.member,
         task_id=caller.new_id(),

@@ -281,3 +281,28 @@ async def test_a_whole_run_stages_600_files_corrects_a_stuck_child_and_keeps_its
     last = calls_to(provider, "boss")[-1]
     assert json.loads(last.tool_results[0])["batches"] == 25
     assert len(json.dumps(last.body)) < 0.05 * sum(map(len, files.values()))  # tool schemas included
+
+
+async def test_a_retried_planner_finds_its_children_though_their_input_files_have_changed(fleet, provider):
+    write_files(fleet.folder, {"a.txt": "before", "b.txt": "before"})
+    stages = [{"name": "s", "subagent": "hold", "prompt": "{item.n}"}]
+    calls = together(
+        use("dispatch", subagent="hold", prompt="one", inputs=["a.txt"]),
+        use("orchestrate", items=[{"n": "two", "inputs": ["a.txt"]}], stages=stages),
+        use("orchestrate", items=[{"n": "three", "inputs": ["b.txt"]}], stages=stages),
+    )
+    provider.script = by_model(boss=[calls, lambda call: call.transcript])
+    write_role(fleet, provider)
+    worker = await fleet.worker("--grace", 0)
+    task = await fleet.client.dispatch(PLANNER, "go", parent="r")
+    for _ in range(3):
+        await fleet.told("started")
+    await worker.stop()
+    write_files(fleet.folder, {"a.txt": "as a child has left it"})
+    (fleet.folder / "b.txt").unlink()
+    fleet.open("one", "two", "three")
+    await fleet.worker()
+    await fleet.client.wait(task.id)
+    assert (await fleet.client.usage("r")).sessions == 4
+    one, two, three = provider.calls[1].tool_results
+    assert "\none\n" in one and '"results":["two"]' in two and '"results":["three"]' in three
