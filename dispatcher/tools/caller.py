@@ -66,6 +66,10 @@ class Caller(ABC):
         found = await self.client.store.describe([self.new_id()]) if self.task else []
         return found[0] if found else None
 
+    async def newly_ended(self) -> set[str]:
+        """The children that ended after the model chose this call, which in a replay can be long ago."""
+        return set()
+
     async def ancestors(self) -> list[Task]:
         """The tasks above the caller's own that are still kept, nearest first."""
         line, task = [], self.task

@@ -107,6 +107,8 @@ async def orchestrate(caller: Caller, args: OrchestrateArguments) -> Reply:
     call = caller.new_id()[:10]
     if replayed := next((task for task in earlier if task.id.endswith(call)), None):
         return await result_of(caller, replayed)
+    newly_ended = await caller.newly_ended()
+    unfinished = [task.id for task in earlier if task.state != "completed" or task.id in newly_ended]
     stages = [
         stage.model_dump(by_alias=True) | {"subagent": stage.subagent and _named(stage.subagent)}
         for stage in args.stages
@@ -116,7 +118,7 @@ async def orchestrate(caller: Caller, args: OrchestrateArguments) -> Reply:
         stages,
         parent=caller.parent,
         max_concurrency=args.max_concurrency,
-        task_id=partial(_batch_id, call, earlier),
+        task_id=partial(_batch_id, call, unfinished),
         cwd=caller.child_cwd(None),
     )
     caller.heard.discard(task.id)  # a batch that is run again ends again
@@ -147,13 +149,12 @@ def _named(subagent: str) -> str:
     return name
 
 
-def _batch_id(call: str, earlier: list[Task], digest: str) -> str:
-    """A replay finds its own batch, and the same call made anew takes up one that did not complete.
+def _batch_id(call: str, unfinished: list[str], digest: str) -> str:
+    """A replay finds its own batch, and the same call made anew takes up one that had not completed.
 
     So half of the id comes from the content, and half from the call.
     """
-    unfinished = (task.id for task in earlier if task.id.startswith(digest[:10]) and task.state != "completed")
-    return next(unfinished, digest[:10] + call)
+    return next((each for each in unfinished if each.startswith(digest[:10])), digest[:10] + call)
 
 
 async def _item(caller: Caller, given: Any) -> Item:

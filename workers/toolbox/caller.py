@@ -31,6 +31,10 @@ class TaskCaller(Caller):
     def locate(self, path: str) -> tuple[Path, str]:
         return self.desk.locate(path)
 
+    async def newly_ended(self) -> set[str]:
+        notices = (await self.run.mailbox.peek()).notices
+        return {notice.task_id for notice in notices if notice.kind == "ended" and notice.task_id}
+
     async def wait(self, until: Callable[[], Awaitable[object]], seconds: float | None = None) -> None:
         """A message, or a notice other than an end, cuts the wait short: the model may want to act on it."""
         if _is_urgent(await self.run.mailbox.peek()):

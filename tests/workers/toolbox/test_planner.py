@@ -306,3 +306,24 @@ async def test_a_retried_planner_finds_its_children_though_their_input_files_hav
     assert (await fleet.client.usage("r")).sessions == 4
     one, two, three = provider.calls[1].tool_results
     assert "\none\n" in one and '"results":["two"]' in two and '"results":["three"]' in three
+
+
+async def test_a_retried_planner_finds_the_batch_that_it_ran_again_though_that_has_completed(fleet, provider):
+    again = use("orchestrate", items=["a", "b"], stages=[{"name": "s", "subagent": "helper"}])
+    replies = iter([Reply("no", status=400), "fine", held(Reply("lost"))])
+    script = by_model(boss=[again, again, lambda call: call.last], aide=lambda call: next(replies, "mended"))
+    provider.script = lambda call: held(Reply()) if call.prompt == "busy" else script(call)
+    write_role(fleet, provider, maxConcurrent=1, leaseMs=2000)
+    worker = await fleet.worker()
+    task = await fleet.client.dispatch(PLANNER, "go", parent="r")
+    await provider.until(lambda: len(calls_to(provider, "aide")) == 3)
+    (batch,) = await fleet.client.children(task.id)
+    await fleet.until(task, state="parked")
+    await worker.kill()
+    await fleet.client.dispatch(PLANNER, "busy", parent="other")  # so the batch ends before the planner has a slot
+    await fleet.worker()
+    assert (await fleet.client.wait(batch.id)).state == "completed"
+    provider.release()
+    report = await fleet.client.result(await fleet.client.wait(task.id))
+    assert len(calls_to(provider, "aide")) == 4
+    assert batch.id in report
