@@ -22,6 +22,7 @@ class Mailbox:
         self._run = run
         self.messages_taken = run.job.mail_read
         self.notices_taken = run.job.inbox_read
+        self.heard: set[str] = set()  # tasks whose end an agent knows, though their notice may be unread
         self._taking = asyncio.Lock()
 
     async def peek(self) -> Mail:

@@ -43,6 +43,7 @@ async def open_toolbox(run: Run) -> AsyncIterator[Toolbox]:
         workspace=host.workspace,
         cwd=run.cwd,
         task=task,
+        heard=run.mailbox.heard,
         run=run,
         desk=desk,
     )
@@ -91,7 +92,9 @@ class Toolbox:
     async def notices(self) -> list[str]:
         """What the model has not heard of its children. They count as read with the run's next save."""
         caller, notices = self._caller, await self._run.mailbox.take_notices()
-        return [await reports.notice_text(caller, notice) for notice in notices if reports.is_news(caller, notice)]
+        texts = [await reports.notice_text(caller, notice) for notice in notices if reports.is_news(caller, notice)]
+        caller.heard -= {notice.task_id for notice in notices if notice.kind == "ended"}  # it is in every save
+        return texts
 
     async def wait_for_children(self) -> bool:
         """After a final answer: parks while children run. True if there is news, so that the turn is not the last."""

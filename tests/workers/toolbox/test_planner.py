@@ -327,3 +327,15 @@ async def test_a_retried_planner_finds_the_batch_that_it_ran_again_though_that_h
     report = await fleet.client.result(await fleet.client.wait(task.id))
     assert len(calls_to(provider, "aide")) == 4
     assert batch.id in report
+
+
+async def test_a_retried_planner_gets_no_notice_of_an_end_that_a_reply_has_told(fleet, provider):
+    provider.script = by_model(boss=[use("dispatch", subagent="echo", prompt="fruit"), held(Reply("done"))])
+    write_role(fleet, provider)
+    worker = await fleet.worker("--grace", 0)
+    await fleet.client.dispatch(PLANNER, "go", parent="r")
+    await provider.arrived(2)
+    await worker.stop()
+    await fleet.worker()
+    _, lost, repeated = await provider.arrived(3)
+    assert repeated.transcript == lost.transcript

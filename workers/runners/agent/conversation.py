@@ -39,6 +39,7 @@ class Conversation:
         self.steps: int = checkpoint.get("steps", 0)  # model calls that this task has had answered
         self._first: int = checkpoint.get("first", 0)  # the place of this task's prompt
         self._input_folders: list[str] = checkpoint.get("input_folders", [])  # one for each attempt
+        run.mailbox.heard.update(checkpoint.get("heard", []))
 
     async def __aenter__(self) -> Self:
         run = self._run
@@ -131,7 +132,12 @@ class Conversation:
             start, end = self._saved, len(self._messages)
             if start < end:
                 entries = [ModelMessagesTypeAdapter.dump_json([m]).decode() for m in self._messages[start:]]
-                checkpoint = {"steps": self.steps, "first": self._first, "input_folders": self._input_folders}
+                checkpoint = {
+                    "steps": self.steps,
+                    "first": self._first,
+                    "input_folders": self._input_folders,
+                    "heard": list(self._run.mailbox.heard),
+                }
                 await self._run.save(json.dumps(checkpoint), start=start, entries=entries)
                 self._saved = end
 
