@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from dispatcher.errors import InvalidInputError
 from dispatcher.limits import KIB, MAX_SCHEMA_BYTES
 
 if TYPE_CHECKING:
+    from jsonschema import ValidationError
     from jsonschema.protocols import Validator
 
 
@@ -39,8 +41,28 @@ def validator(text: str) -> Validator:
         kind.check_schema(schema)
     except (SchemaError, ValueError, TypeError, RecursionError) as error:
         raise InvalidInputError(f"the schema is not valid: {getattr(error, 'message', error)}") from None
+    schema.pop("$schema", None)  # or a $ref to the root would go back to the stock validator
+    extend: Callable[..., type[Validator]] = validators.extend
     # An empty registry keeps a $ref from being fetched over the network.
-    return kind(schema, registry=Registry())
+    return extend(kind, {"pattern": _check_pattern})(schema, registry=Registry())
+
+
+def _check_pattern(_: Validator, pattern: str, value: object, __: object) -> Iterator[ValidationError]:
+    from jsonschema import ValidationError
+
+    if isinstance(value, str) and not _searcher(pattern)(value):
+        yield ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+@lru_cache(maxsize=256)
+def _searcher(pattern: str) -> Callable[[str], object]:
+    """pydantic's engine takes linear time. `re` can take for ever, and stops every thread of the worker meanwhile."""
+    from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex")).isinstance_python
+    except SchemaError:  # such as for a look-ahead or a back-reference
+        return re.compile(pattern).search
 
 
 def mismatch(schema: str, result: str) -> str | None:

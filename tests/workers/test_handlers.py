@@ -247,3 +247,17 @@ async def test_a_retry_finds_the_child_that_a_full_queue_had_refused_at_first(fl
     await worker.kill()
     await fleet.worker()
     assert await fleet.told("child") == child
+
+
+async def test_a_pattern_that_backtracks_without_end_fails_its_task_and_holds_up_no_other(fleet):
+    await fleet.worker()
+    words = {"type": "string", "pattern": r"^(\w+\s?)*$"}
+    dialect = {"$schema": "http://json-schema.org/draft-07/schema#"}
+    nested = {**dialect, "pattern": "^(a|aa)+$", "items": {"$ref": "#"}}
+    for schema, result in [
+        (words, "an answer that runs on for some more words " * 3 + "!"),
+        (nested, ["a" * 80 + "!"]),
+    ]:
+        task = await fleet.client.dispatch("echo", json.dumps(result), parent="p", schema=schema)
+        assert (await fleet.client.wait(task.id, 20)).error.code == "schema"
+    assert await fleet.client.run("echo", '"two words"', parent="p", schema=words) == '"two words"'
