@@ -71,9 +71,16 @@ def mismatch(schema: str, result: str) -> str | None:
     from referencing.exceptions import Unresolvable
 
     try:
-        error = best_match(validator(schema).iter_errors(json.loads(result)))
-    except json.JSONDecodeError as not_json:
+        value = json.loads(result, parse_constant=_refuse_constant)
+    except (ValueError, RecursionError) as not_json:
         return f"it is not JSON: {not_json}"
+    try:
+        error = best_match(validator(schema).iter_errors(value))
     except Unresolvable as unresolvable:
         raise InvalidInputError(f"the schema has a $ref that leads nowhere: {unresolvable.ref}") from None
     return f"at {error.json_path}: {error.message[:500]}" if error else None
+
+
+def _refuse_constant(name: str) -> None:
+    """Python reads NaN and Infinity, and NaN passes every bound."""
+    raise ValueError(f"{name} is no JSON value")

@@ -173,3 +173,10 @@ async def test_a_missing_key_fails_the_task_in_one_line_and_calls_nothing(fleet,
     task, _ = await outcome(fleet)
     assert (task.error.code, provider.calls) == ("config", [])
     assert "NO_SUCH_KEY" in task.error.message
+
+
+async def test_nan_is_not_json_and_is_sent_back(fleet, provider, serve):
+    await serve()
+    provider.script = in_turn('{"score": NaN}', '{"score": 0.5}')
+    schema = {"properties": {"score": {"type": "number", "minimum": 0, "maximum": 1}}}
+    assert (await outcome(fleet, schema=schema))[1] == '{"score": 0.5}'
