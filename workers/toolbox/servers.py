@@ -98,7 +98,7 @@ class _Server:
 
     async def _call(self, name: str, _: object, arguments: dict[str, Any]) -> Reply:
         from mcp import MCPError
-        from mcp.types import CONNECTION_CLOSED
+        from mcp.types import CONNECTION_CLOSED, INVALID_REQUEST
 
         client, _ = await self.connection()
         keeper = self._keeper
@@ -106,7 +106,9 @@ class _Server:
             return _as_reply(await client.call_tool(name, arguments, read_timeout_seconds=CALL_SECONDS))
         except Exception as error:
             # The call is not repeated, as it may have had its effect. The model's next one starts the server again.
-            if isinstance(error, MCPError) and error.code == CONNECTION_CLOSED and keeper is self._keeper:
+            # A server at a URL that was restarted knows the session no more, and finds every request invalid.
+            lost = (CONNECTION_CLOSED,) if self._config.command else (CONNECTION_CLOSED, INVALID_REQUEST)
+            if isinstance(error, MCPError) and error.code in lost and keeper is self._keeper:
                 await self.stop()
             return Reply(f"The MCP server {self._name!r} failed: {_cause(error)}.", is_error=True)
 
