@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import Field
 
+from dispatcher.client.tasks import TaskOptions
 from dispatcher.client.teams import Team
 from dispatcher.config import FleetConfig
 from dispatcher.errors import InvalidInputError
@@ -88,7 +89,12 @@ async def team_add_member(caller: Caller, args: AddArguments) -> str:
 @tool("team_remove_member")
 async def team_remove_member(caller: Caller, args: RemoveArguments) -> str:
     """Remove a member from your team, and cancel its tasks."""
-    await (await _open(caller, args.team)).remove_member(args.name, call_id=caller.new_id())
+    team = await _open(caller, args.team)
+    status = await team.status()
+    on_board = any(task.member is None and not task.ended for task in status.tasks)
+    if on_board and [member.name for member in status.members] == [args.name]:
+        raise InvalidInputError("That is the last member, and the board has tasks. Add another first, or disband.")
+    await team.remove_member(args.name, call_id=caller.new_id())
     return f"{as_json(args.name)} is removed."
 
 
@@ -96,15 +102,18 @@ async def team_remove_member(caller: Caller, args: RemoveArguments) -> str:
 async def team_assign(caller: Caller, args: AssignArguments) -> Reply:
     """Put a task on your team's board, and return its id at once. It starts by itself when its turn comes."""
     team = await _open(caller, args.team)
-    task = await caller.started() or await team.assign(
-        args.prompt,
-        args.member,
-        task_id=caller.new_id(),
-        after=[(await caller.reach(task_id)).id for task_id in args.after or ()],
-        description=args.description,
-        inputs=await staging.sources(caller, args.inputs) or None,
-        cwd=caller.child_cwd(None),
-    )
+    if not (task := await caller.started()):
+        options = TaskOptions(
+            task_id=caller.new_id(),
+            after=[(await caller.reach(task_id)).id for task_id in args.after or ()],
+            description=args.description,
+            inputs=await staging.sources(caller, args.inputs) or None,
+            cwd=caller.child_cwd(None),
+        )
+        # A task on the board never expires, and an agent does not end before its children.
+        if not (await caller.client.store.team_status(team.name, caller.parent, tasks=False)).members:
+            raise InvalidInputError("The team has no member to take it. Call team_add_member first.")
+        task = await team.assign(args.prompt, args.member, **options)
     return await reports.outcome(caller, task) if task.ended else reports.still_live(caller, task)
 
 

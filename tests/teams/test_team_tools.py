@@ -183,3 +183,15 @@ async def test_a_handler_that_is_retried_sends_each_message_once(fleet):
     messages = [n async for n in fleet.client.notifications("req", follow=False) if n.kind == "message"]
     assert [notice.member for notice in messages] == ["ada", "bob"]
     assert 'Message from "ada": "ada of audit was here"' in messages[1].message
+
+
+async def test_no_tool_leaves_a_task_on_a_board_with_no_member_to_take_it(stage):
+    call = host(stage, "p")
+    await call("team_create", team="audit")
+    assert "has no member" in await call("team_assign", team="audit", prompt="work")
+    await call("team_add_member", team="audit", name="ada", subagent="a")
+    for prompt in ("taken", "on the board"):
+        await call("team_assign", team="audit", prompt=prompt)
+    assert "last member" in await call("team_remove_member", team="audit", name="ada")
+    assert len(await stage.drain()) == 2
+    assert await call("team_remove_member", team="audit", name="ada") == '"ada" is removed.'
