@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +21,7 @@ class Desk:
     idle_seconds: float = 1.5
     progress: Callable[[], None] = lambda: None
     _kept: tempfile.TemporaryDirectory[str] | None = None
+    _keeping: threading.Lock = field(default_factory=threading.Lock)  # parallel calls must share one folder
 
     def locate(self, path: str) -> tuple[Path, str]:
         """The root that a path to read belongs to, and the path within it.
@@ -40,7 +42,8 @@ class Desk:
 
     def keep(self, text: str) -> Path:
         """Put text where Read and Grep can reach it until the run ends."""
-        self._kept = self._kept or tempfile.TemporaryDirectory(prefix="dispatch-replies-")
+        with self._keeping:
+            self._kept = self._kept or tempfile.TemporaryDirectory(prefix="dispatch-replies-")
         handle, name = tempfile.mkstemp(".txt", "reply-", self._kept.name)
         with open(handle, "w", encoding="utf-8", errors="replace", newline="") as file:
             file.write(text)

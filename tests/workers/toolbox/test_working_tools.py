@@ -1,6 +1,7 @@
 import asyncio
 import os
 import re
+import threading
 
 import pytest
 
@@ -128,3 +129,15 @@ async def test_bash_runs_in_the_working_folder_and_reports_a_failure_first(desk)
 async def test_bash_stops_a_command_that_hangs_or_floods(desk):
     assert "stopped after timeout_ms=200" in await error_of(bash, desk, command="sleep 600", timeout_ms=200)
     assert "characters of output" in (await error_of(bash, desk, command="yes"))[:100]
+
+
+async def test_long_replies_that_are_kept_at_once_can_all_be_read(desk):
+    def keep(fresh, together, text):
+        together.wait()
+        return fresh.keep(text)
+
+    for _ in range(50):
+        fresh, together = Desk(desk.cwd), threading.Barrier(2)
+        files = await asyncio.gather(*(asyncio.to_thread(keep, fresh, together, text) for text in "ab"))
+        assert [await text_of(read, fresh, path=str(file)) for file in files] == ["a", "b"]
+        fresh.close()
