@@ -37,6 +37,7 @@ class Connection(Caller):
 
     patience: float  # the seconds that one call may wait
     _reading: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _rest: str = ""  # of a notice that was longer than a reply
     _cancels: set[asyncio.Task[None]] = field(default_factory=set)
 
     def new_id(self) -> str:
@@ -70,19 +71,20 @@ class Connection(Caller):
     async def _take_notices(self) -> str:
         """As many as fit in a reply. The others stay in the inbox."""
         async with self._reading:
-            texts: list[str] = []
-            taken, room = [], PAGE_CHARS
+            texts = [self._rest] if self._rest else []
+            taken, room, more = [], PAGE_CHARS - len(self._rest), False
             async for notice in self.client.notifications(self.request, follow=False):
                 if reports.is_news(self, notice):
                     text = await reports.notice_text(self, notice)
                     room -= len(text) + 2
-                    if room < 0 and texts:
-                        texts.append("There is more news: call dispatch_wait again.")
+                    if more := room < 0 and bool(texts):
                         break
                     texts.append(text)
                 taken.append(notice)
             await asyncio.gather(*(notice.ack() for notice in taken))
-            return "\n\n".join(texts)
+            news = "\n\n".join(texts)
+            news, self._rest = news[:PAGE_CHARS], news[PAGE_CHARS:]
+            return f"{news}\n\nThere is more news: call dispatch_wait again." if more or self._rest else news
 
     def _bounded(self, seconds: float | None) -> float:
         return self.patience if seconds is None else min(seconds, self.patience)

@@ -279,3 +279,13 @@ async def test_with_no_fleet_it_starts_its_own_writes_only_the_protocol_and_ends
     finally:
         server.stdin.close()
         await server.wait()
+
+
+async def test_a_message_that_is_longer_than_a_reply_reaches_the_host_whole(fleet):
+    async with served(fleet) as host:
+        team = await fleet.client.create_team("audit", parent="me")
+        await team.send("captain", "漢" * 20_000)
+        first, second = await host.call("dispatch_wait"), await host.call("dispatch_wait")
+        assert first.endswith("call dispatch_wait again.")
+        assert (first + second).count("漢") == 20_000
+        assert "no news" in await host.call("dispatch_wait")
