@@ -16,6 +16,7 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
 from dispatcher.client.tasks import new_id
+from dispatcher.errors import DispatchError
 from dispatcher.limits import PAGE_CHARS
 from dispatcher.tools import reports
 from dispatcher.tools.caller import Caller, first_of
@@ -28,6 +29,7 @@ INSTRUCTIONS = (
     "Runs subagents on a fleet of workers, under shared limits and budgets. Start work with dispatch or orchestrate, "
     "and collect it with dispatch_wait; never poll. Pass files as inputs or staged pointers, and ask for short answers."
 )
+_ACK_SECONDS = 2
 _READ_ONLY = {"dispatch_output", "dispatch_metrics", "team_status"}
 
 
@@ -86,6 +88,16 @@ class Connection(Caller):
             news, self._rest = news[:PAGE_CHARS], news[PAGE_CHARS:]
             return f"{news}\n\nThere is more news: call dispatch_wait again." if more or self._rest else news
 
+    async def acknowledge_heard(self) -> None:
+        """Or those notices would be news again, when a batch is rerun or the server restarts."""
+        with suppress(DispatchError):
+            async with self._reading:
+                if heard := set(self.heard):
+                    async for notice in self.client.notifications(self.request, follow=False):
+                        if notice.kind == "ended" and notice.task_id in heard:
+                            await notice.ack()
+                    self.heard -= heard
+
     def _bounded(self, seconds: float | None) -> float:
         return self.patience if seconds is None else min(seconds, self.patience)
 
@@ -116,6 +128,7 @@ async def make_server(connection: Connection) -> Server[Any]:
             except TimeoutError:
                 advice = "What the call started may be running: call dispatch_wait before you repeat it."
                 reply = Reply(f"The dispatcher did not answer in time. {advice}", is_error=True)
+            await first_of(connection.acknowledge_heard(), seconds=_ACK_SECONDS)
         return types.CallToolResult(content=[types.TextContent(text=reply.text)], is_error=reply.is_error)
 
     return Server(

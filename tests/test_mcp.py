@@ -289,3 +289,11 @@ async def test_a_message_that_is_longer_than_a_reply_reaches_the_host_whole(flee
         assert first.endswith("call dispatch_wait again.")
         assert (first + second).count("漢") == 20_000
         assert "no news" in await host.call("dispatch_wait")
+
+
+async def test_an_end_that_a_reply_has_told_is_no_news_after_a_restart(fleet):
+    async with served(fleet) as host:
+        await host.call("orchestrate", items=["bad"], stages=[{"name": "s", "subagent": "flaky"}])
+        await host.call("dispatch", subagent="echo", prompt="told")
+    async with process_host(fleet, "--parent", "me") as host:
+        assert "no news" in await host.call("dispatch_wait")
