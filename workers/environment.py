@@ -9,7 +9,10 @@ from dispatcher.config import Role
 
 _REDIS_NAME = re.compile(r"(REDIS|VALKEY).*(URL|PASS|AUTH)", re.IGNORECASE)
 _REDIS_VALUE = re.compile(r"\b(redis|valkey)s?(\+\w+)?://", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"(^|_)(KEY$|(API_?KEY|TOKEN|SECRET|PASSWORD|CREDENTIALS?)(_|$))", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"((^|_)(KEYS?|PASS)|_PWD)_?\d*$|((^|_)(API_?KEYS?|TOKEN|SECRET|CREDENTIALS?)|PASS(WORD|WD|PHRASE))(_|\d*$)",
+    re.IGNORECASE,
+)
 _SHORTEST_KEY = 8  # hiding a shorter value would garble ordinary text
 
 

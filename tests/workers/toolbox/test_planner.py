@@ -339,3 +339,14 @@ async def test_a_retried_planner_gets_no_notice_of_an_end_that_a_reply_has_told(
     await fleet.worker()
     _, lost, repeated = await provider.arrived(3)
     assert repeated.transcript == lost.transcript
+
+
+async def test_bash_gets_no_password_however_its_variable_is_spelt(fleet, provider):
+    provider.script = by_model(aide=[use("Bash", command="env"), lambda call: call.last])
+    write_role(fleet, provider, helper={"permission": {"allow": ["Bash"]}})
+    secrets = dict.fromkeys(["PGPASSWORD", "MYSQL_PWD", "DB_PASS", "OPENAI_API_KEYS", "OPENAI_KEY_2"], "hush")
+    plain = {"TOKENIZERS_PARALLELISM": "shown", "MAX_TOKENS": "shown", "KEYBOARD": "shown", "BYPASS": "shown"}
+    await fleet.worker(env=secrets | plain)
+    seen = await fleet.client.run("helper", "go", parent="r")
+    assert re.findall(r"(\w+)=hush", seen) == []
+    assert seen.count("=shown") == len(plain)
