@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from contextlib import suppress
+from html import escape
 from typing import Literal, Self
 
 from pydantic_ai.messages import (
@@ -111,7 +112,7 @@ class Conversation:
         unseen = [f"{result.tool_name} then returned:\n{result.content}" for result in results if not result.metadata]
         summary = "\n\n".join([f"Your own summary of the conversation so far:\n{summaries[-1]}", *unseen])
         self._messages, self._first, self._saved = [self._messages[self._first]], 0, 0
-        self.add_text(summary)
+        self.add_text(escape(summary, quote=False))  # it now stands where the reminders do
         await self.save()
 
     def for_model(self, *more: str) -> list[ModelMessage]:
