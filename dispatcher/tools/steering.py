@@ -10,6 +10,7 @@ from dispatcher.config import BATCH, metrics_enabled
 from dispatcher.errors import InvalidInputError, StillRunningError
 from dispatcher.limits import PAGE_CHARS
 from dispatcher.metrics import read_metrics
+from dispatcher.notices import read_notice
 from dispatcher.tools import reports
 from dispatcher.tools.caller import Caller
 from dispatcher.tools.starting import result_of
@@ -98,8 +99,10 @@ async def send_message(caller: Caller, args: MessageArguments) -> str:
     """Correct or inform a subagent. A running one reads the message at its next step; one that has ended or was
     interrupted goes on from its conversation, as a new task."""
     task = await caller.reach(args.task_id)
-    message_id = caller.new_id()
-    receiver = await caller.client.send(task.id, args.message, sender=caller.claim, message_id=message_id)
+    message_id, text = caller.new_id(), args.message
+    if caller.task and task.depth <= caller.task.depth:  # as it is, it would read as the word of the receiver's parent
+        text = read_notice({"kind": "message", "member": f"task {caller.task.id}", "message": text})["text"]
+    receiver = await caller.client.send(task.id, text, sender=caller.claim, message_id=message_id)
     if receiver.id == message_id:
         return f"Its conversation goes on as task {receiver.id}. You will be told when that ends."
     return f"Task {receiver.id} reads it at its next step. You will be told if it ends before that."
