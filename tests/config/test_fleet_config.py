@@ -59,6 +59,12 @@ def test_a_live_value_wins_until_it_is_unset(config):
     assert live.with_live(unset=["maxQueueDepth", "maxSteps", "leaseMs"]).describe() == config.describe()
 
 
+def test_a_live_value_wins_over_the_environment_and_says_so(load):
+    live = FleetConfig(load(ROLE, ROLEBOX_DISPATCH_MAX_QUEUE_DEPTH="30").published).with_live({"maxQueueDepth": 4})
+    assert live.pool("other").max_queue_depth == 4
+    assert live.overrides() == ["maxQueueDepth is 4 (live), overriding 30 from the environment"]
+
+
 @pytest.mark.parametrize(
     ("key", "typed", "value"),
     [
