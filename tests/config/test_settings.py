@@ -86,6 +86,15 @@ def test_a_bad_value_is_refused_even_when_a_variable_hides_it(refusal):
     assert "maxConcurrent must be" in refusal("dispatch: {maxConcurrent: 2.5}", ROLEBOX_DISPATCH_MAX_CONCURRENT="3")
 
 
+@pytest.mark.parametrize(
+    ("key", "least", "most"), [("superviseIntervalSeconds", 10, 86_400), ("superviseMaxNoticesPerChild", 0, 20)]
+)
+def test_a_setting_with_a_range_takes_its_ends_and_nothing_beyond(load, refusal, key, least, most):
+    for inside, outside in ((least, least - 1), (most, most + 1)):
+        assert load(f"dispatch: {{{key}: {inside}}}").settings.model_dump()[key] == inside
+        assert f"{key} must be" in refusal(f"dispatch: {{{key}: {outside}}}")
+
+
 def test_zero_is_valid_only_where_it_means_something():
     def takes_zero(key):
         try:
