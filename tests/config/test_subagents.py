@@ -65,10 +65,11 @@ def test_subagents_in_folders_nest_inherit_and_find_their_own_files(load, write)
     write("subagents/one/role.yaml", "{name: Middle, model: b/2, prompt_file: P.md, tools: {Bash: true}}")
     write("subagents/one/P.md", "For {env:WHO}.\r\n".encode("utf-8-sig"))
     write("subagents/one/subagents/two/role.yaml", "{name: Leaf, handler: 'h.py:f', tools: null}")
-    role = load("{name: Top, model: a/1, temperature: 0}", WHO="us")
+    role = load("{name: Top, model: a/1, temperature: 0, top_p: 0.5}", WHO="us")
     leaf = role.subagents["leaf"]
     assert role.subagents["middle"].prompt == "For us.\n"
     assert (leaf.model, leaf.temperature, leaf.handler) == ("b/2", 0, "subagents/one/subagents/two/h.py:f")
+    assert leaf.top_p == 0.5
     assert leaf.allows("Bash", default=False)
 
 
