@@ -124,3 +124,16 @@ async def test_the_library_replaces_an_older_one_only(stage, installed, afterwar
         assert stage.redis.fcall_ro("dispatch_version", 0) == library.VERSION + afterwards
     stage.redis.function_flush()
     assert (await stage.add("t")).state == "pending"  # a connected client loads it again
+
+
+async def test_a_subagent_goes_by_its_name_or_its_chained_id_and_a_shared_name_is_refused(stage):
+    stage.role([{"name": "Tester"}, {"name": "Web Lead", "subagents": [{"name": "Tester"}]}])
+    await stage.publish()
+
+    def reached(name):
+        return fcall(stage, "submit", json.dumps(GOOD | {"subagent": name}))["subagent"]
+
+    assert reached("Web Lead") == reached("test--web-lead") == "web-lead"
+    assert reached("test--web-lead--tester") != reached("test--tester")
+    with pytest.raises(ResponseError, match="ambiguous: say test--tester or web-lead--tester"):
+        reached("tester")
