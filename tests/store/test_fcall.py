@@ -7,6 +7,7 @@ from redis import ResponseError
 
 from dispatcher import ConfigError, Dispatcher
 from dispatcher.store import library
+from dispatcher.store.working import Spend
 from tests.support.invariants import leftovers
 
 GOOD = {"subagent": "a", "prompt": "hello", "parent": "p"}
@@ -137,3 +138,19 @@ async def test_a_subagent_goes_by_its_name_or_its_chained_id_and_a_shared_name_i
     assert reached("test--web-lead--tester") != reached("test--tester")
     with pytest.raises(ResponseError, match="ambiguous: say test--tester or web-lead--tester"):
         reached("tester")
+
+
+async def test_the_public_keys_hold_what_a_person_can_read(stage):
+    await stage.set(maxConcurrent=1)
+    await stage.add("t", description="why"), await stage.add("waits"), await stage.add("gone")
+    await stage.claim()
+    await stage.store.report_usage(stage.claims["t"], Spend(input_tokens=7))
+    await stage.store.reserve(stage.claims["t"], 1, Spend(input_tokens=5))
+    await stage.store.cancel("gone")
+
+    kinds = {"slots:m/a": "set", "waiters:m/a": "zset", "expiry": "zset", "parents:m/a": "hash", "inbox:p": "stream"}
+    assert {key: stage.redis.type(f"dispatch:{key}") for key in kinds} == kinds
+    assert stage.redis.hmget("dispatch:task:t", "state", "subagent", "description") == ["running", "a", "why"]
+    assert stage.redis.hmget("dispatch:config", "maxConcurrent", "format") == ["1", str(library.FORMAT)]
+    for budget in ("request:p", "session:t"):
+        assert stage.redis.hmget(f"dispatch:budget:{budget}", "input_tokens", "reserved_input_tokens") == ["7", "5"]
