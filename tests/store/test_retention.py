@@ -95,3 +95,13 @@ async def test_an_input_is_stored_once_and_goes_with_the_last_task_that_has_it(s
     assert await stage.store.blob(key.rpartition(":")[2]) == b"\xff\x00same"
     await kept_after(stage, WEEK)
     assert leftovers(stage.redis) == []
+
+
+async def test_the_log_of_transitions_is_capped(stage):
+    with stage.redis.pipeline(transaction=False) as earlier:
+        for _ in range(1300):
+            earlier.xadd("dispatch:events", {"event": "submitted", "task": "old", "parent": "p"})
+        earlier.execute()
+    await stage.add("t")
+    assert 1000 <= stage.redis.xlen("dispatch:events") <= 1100
+    assert (await stage.store.events())[-1].task_id == "t"
