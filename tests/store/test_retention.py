@@ -105,3 +105,14 @@ async def test_the_log_of_transitions_is_capped(stage):
     await stage.add("t")
     assert 1000 <= stage.redis.xlen("dispatch:events") <= 1100
     assert (await stage.store.events())[-1].task_id == "t"
+
+
+async def test_a_requests_budget_and_notices_last_a_week_from_its_last_activity(stage):
+    await stage.client.set_budget("p", cost=3)
+    for name in ("first", "second"):
+        await stage.add(name)
+        await stage.drain()
+        await kept_after(stage, WEEK - HOUR)
+    assert ((await stage.client.usage("p")).limits.cost, len(await stage.notices())) == (3, 2)
+    await kept_after(stage, HOUR)
+    assert ((await stage.client.usage("p")).limits.cost, await stage.notices()) == (None, [])
