@@ -116,3 +116,14 @@ async def test_a_requests_budget_and_notices_last_a_week_from_its_last_activity(
     assert ((await stage.client.usage("p")).limits.cost, len(await stage.notices())) == (3, 2)
     await kept_after(stage, HOUR)
     assert ((await stage.client.usage("p")).limits.cost, await stage.notices()) == (None, [])
+
+
+async def test_a_live_batch_keeps_the_results_of_its_steps(stage):
+    await stage.store.start_batch("p", {"task_id": "batch", "prompt": "[]", "total": 2}, "{}")
+    await stage.claim()
+    await stage.add("step", parent="batch", step={"item": 0, "stage": 0})
+    await stage.claim()
+    await stage.finish("step", text="paid for")
+    for _ in range(2):
+        assert await kept_after(stage, 2 * WEEK) == {"batch", "step"}
+        assert (await stage.client.output("step")).text == "paid for"
