@@ -104,3 +104,11 @@ async def test_a_long_result_sent_twice_or_half_sent_by_a_lost_worker_is_stored_
     await stage.store.store_output(stage.claims["t"], text, None)
     await stage.finish("t", text=text)
     assert await stage.client.result(await stage.client.get("t")) == text
+
+
+async def test_a_batch_outlives_more_workers_than_max_attempts(stage):
+    await stage.set(maxAttempts=1)
+    await stage.store.start_batch("p", {"task_id": "batch", "prompt": "[]", "total": 1}, "{}")
+    for _ in range(3):
+        assert await stage.claim() == ["batch"]
+        await stage.lose()
