@@ -30,6 +30,17 @@ async def test_each_model_has_its_own_pool_and_may_have_its_own_limits(stage):
     assert (stage.slots("m/a"), stage.slots("m/b")) == ({"a0"}, {"b0", "b1"})
 
 
+async def test_a_model_may_have_its_own_reserve_parent_cap_and_depth(stage):
+    own = {"syncReservedSlots": 3, "maxActivePerParent": 1, "maxQueueDepth": 2}
+    await stage.set(maxConcurrent=5, top={"models": {"m/b": own}})
+    for name in ("p1", "p2", "q1", "r1"):
+        await stage.add(name, parent=name[0], subagent="b")
+        await stage.add(f"a-{name}", parent=name[0])
+    assert (len(stage.slots("m/a")), stage.slots("m/b")) == (4, {"p1", "q1"})
+    with pytest.raises(QueueFullError, match="maxQueueDepth is 2"):
+        await stage.add("r2", parent="r", subagent="b")
+
+
 async def test_background_work_leaves_the_reserve_free_after_a_release_too(stage):
     await stage.set(maxConcurrent=3, syncReservedSlots=1)
     for name in "abc":
