@@ -120,3 +120,10 @@ async def test_no_descendant_starts_while_the_cancel_of_a_large_tree_is_under_wa
     stage.redis.fcall("dispatch_cancel", 1, "dispatch", "root")
     assert await stage.states("lower") == ["running"], "this was meant to be more than one call does"
     assert await stage.claim() == []
+
+
+async def test_a_child_is_background_work_even_if_it_asks_for_the_sync_lane(stage):
+    await stage.set(maxConcurrent=2, syncReservedSlots=1)
+    await grow(stage, "root")
+    child = await stage.add("child", parent="root", sync=True)
+    assert (child.sync, child.waiting_on, stage.slots()) == (False, "model_full", {"root"})
