@@ -137,3 +137,19 @@ async def test_a_held_call_that_raises_queue_full_has_submitted_nothing(stage):
     call = asyncio.create_task(stage.client.room.submit("p", submit))
     await asyncio.wait([call])
     assert bool(call.exception()) != bool(stage.redis.exists("dispatch:task:x"))
+
+
+async def test_a_hand_over_takes_as_many_commands_behind_many_capped_parents_as_behind_few(stage):
+    await stage.set(maxConcurrent=1000, maxActivePerParent=1, maxQueueDepth=1000)
+    for name in ("first", "second", "third"):
+        await stage.add(name, priority=1)
+
+    commands = []
+    for ending, parents in (("first", range(2)), ("second", range(2, 100))):
+        await asyncio.gather(*(stage.add(f"t{n}-{m}", parent=f"q{n}") for n in parents for m in range(2)))
+        await stage.add(f"after {ending}", priority=1)
+        stage.redis.config_resetstat()
+        stage.redis.fcall("dispatch_cancel", 1, "dispatch", ending)
+        commands.append(stage.redis.info("stats")["total_commands_processed"])
+    assert "third" in stage.slots()
+    assert commands[1] == pytest.approx(commands[0], abs=3)
