@@ -2,7 +2,15 @@
 
 import pytest
 
-from dispatcher import ClaimLostError, ConflictError, InvalidInputError, LimitError, NotFoundError
+from dispatcher import (
+    BudgetExceededError,
+    ClaimLostError,
+    ConflictError,
+    InvalidInputError,
+    LimitError,
+    NotFoundError,
+    QueueFullError,
+)
 from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_UNREAD_MESSAGES
 from dispatcher.store.working import Spend
 
@@ -230,3 +238,16 @@ async def test_a_member_and_its_children_can_only_look_and_write(stage):
     assert [notice.member for notice in await stage.notices()] == ["ada", "ada"]
     with pytest.raises(NotFoundError):
         await stage.client.team("audit", parent=stage.claims["stranger"])
+
+
+async def test_a_wake_is_held_to_the_slots_the_queue_and_the_budget(stage):
+    await stage.set(maxConcurrent=1, maxQueueDepth=1)
+    await stage.add("t1"), await stage.add("t2")
+    await stage.drain()
+    await stage.add("holder")
+    assert (await stage.client.send("t1", "go on")).waiting_on == "model_full"
+    with pytest.raises(QueueFullError):
+        await stage.client.send("t2", "go on")
+    await stage.client.set_budget("p", cost=0)
+    with pytest.raises(BudgetExceededError):
+        await stage.client.send("t2", "go on")
