@@ -219,3 +219,10 @@ async def test_a_stream_of_small_calls_does_not_keep_a_large_one_from_the_minute
                 return
             stage.advance(1000)
     pytest.fail("the large call has waited for more than two minutes")
+
+
+async def test_the_sampler_cancels_a_session_that_is_over_and_no_other(stage):
+    over, under = await running(stage, "over", "under", maxCostPerSession=1)
+    await stage.store.report_usage(over, Spend(cost=101 * CENT))
+    await stage.store.report_usage(under, Spend(cost=99 * CENT))
+    assert await stage.store.sample_budgets() == ["over"]
