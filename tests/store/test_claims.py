@@ -3,6 +3,7 @@ import json
 import pytest
 
 from dispatcher import ClaimLostError
+from dispatcher.metrics import read_metrics
 from dispatcher.store.working import Outcome, Spend
 
 
@@ -112,3 +113,14 @@ async def test_a_batch_outlives_more_workers_than_max_attempts(stage):
     for _ in range(3):
         assert await stage.claim() == ["batch"]
         await stage.lose()
+
+
+async def test_each_kind_of_retry_is_counted(stage):
+    await stage.add("t")
+    await stage.claim()
+    await stage.store.reserve(stage.claims["t"], 1, Spend())
+    await stage.store.settle(stage.claims["t"], 1, Spend(), None, "passing")
+    await stage.finish("t", state=None)
+    await stage.claim()
+    await stage.lose()
+    assert (await read_metrics(stage.store)).totals["m/a"].retried == {"passing": 1, "handed_back": 1, "worker_lost": 1}
