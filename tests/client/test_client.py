@@ -156,6 +156,21 @@ async def test_a_notice_stays_until_it_is_acknowledged_and_quotes_its_text_as_te
     assert [each.task_id for each in await stage.notices()] == ["second"]
 
 
+async def test_a_notice_gives_the_id_the_description_the_state_the_duration_and_what_remains(stage):
+    await stage.add("t", description="<the> review"), await stage.add("other")
+    await stage.claim()
+    stage.advance(90_000)
+    await stage.finish("t")
+    (notice,) = await stage.notices()
+    task = await stage.client.get("t")
+    assert notice.text.splitlines() == [
+        "<system-reminder>",
+        f'Task t ("&lt;the&gt; review") ended: completed, after {(task.ended_at - task.started_at) / 1000:.1f} s.',
+        "Tasks remaining: 1.",
+        "</system-reminder>",
+    ]
+
+
 async def test_tasks_are_listed_newest_first_by_parent_and_state(stage):
     await stage.set(maxQueueDepth=1000)
     await asyncio.gather(*(stage.add(f"t{number}", parent="pq"[number % 2]) for number in range(700)))
