@@ -1,5 +1,7 @@
 """Supervision, messages, interrupts and wakes, as a producer sees them. The store's clock stands in for waiting."""
 
+import re
+
 import pytest
 
 from tests.support.provider import Provider, Reply, ToolCall
@@ -52,6 +54,7 @@ async def test_one_merged_notice_an_interval_about_the_children_that_have_someth
     (line,) = [line for line in text.splitlines() if a.id in line]
     assert 'steps 2; tool calls since the last report 2; last tool "Glob"; last output' in line
     assert "step 1" in line
+    assert re.search(r"running 6\d\d\.\d s; turns 1;", line)
     assert b.id in text
 
     await step(provider, "a")
