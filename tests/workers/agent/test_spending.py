@@ -1,5 +1,7 @@
 """One agent against its budgets."""
 
+import textwrap
+
 import pytest
 
 from dispatcher import BudgetExceededError
@@ -105,3 +107,27 @@ async def test_a_cost_limit_over_a_model_with_no_price_is_never_free_spending(fl
     await fleet.client.set_budget("req", cost=1)
     task, _ = await outcome(fleet)
     assert (task.error.code, provider.calls) == ("config", []) and "price" in task.error.message
+
+
+async def test_waiting_for_another_calls_reservation_does_not_make_a_task_stale(fleet, provider, serve):
+    handlers = """
+        import asyncio
+
+        async def pay(ctx):
+            async with ctx.spend(output_tokens=60):
+                pass
+
+        async def idle(ctx):
+            await asyncio.Event().wait()
+    """
+    others = [{"name": name, "handler": f"waiting.py:{name}"} for name in ("pay", "idle")]
+    (fleet.folder / "waiting.py").write_text(textwrap.dedent(handlers))
+    await serve(others=others, maxOutputTokensPerRequest=100)
+    provider.script = lambda call: Reply("ok", hold=True)
+    await start(fleet, 1)
+    await provider.arrived(1)
+    (payer,) = await start(fleet, 1, "pay", timeout_ms=500)
+    await fleet.until(payer, waiting_on="budget")
+    assert (await outcome(fleet, subagent="idle", timeout_ms=500))[0].state == "timeout"
+    provider.release()
+    assert (await ended(fleet, [payer]))[0].state == "completed"
