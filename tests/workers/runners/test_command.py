@@ -1,3 +1,4 @@
+import asyncio
 import json
 import sys
 
@@ -52,8 +53,9 @@ async def test_a_failure_is_a_readable_error_that_keeps_the_output(fleet):
 async def test_output_is_progress_and_silence_times_out(fleet):
     fleet.role([SHELL], idleDebounceMs=100)
     await fleet.worker()
-    steady = "for n in 1 2 3 4 5 6 7 8 9 10; do echo $n >&2; sleep 0.2; done; sleep 600 & echo done"
-    assert (await ended(fleet, steady, timeout_ms=1500)).state == "completed"
+    steady = "for n in 1 2 3 4 5 6 7 8 9 10; do echo $n >&{}; sleep 0.2; done; sleep 600 & echo done"
+    tasks = await asyncio.gather(*(ended(fleet, steady.format(stream), timeout_ms=1500) for stream in (1, 2)))
+    assert [task.state for task in tasks] == ["completed"] * 2
     assert (await ended(fleet, "sleep 600", timeout_ms=200)).state == "timeout"
 
 
