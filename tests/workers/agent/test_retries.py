@@ -1,9 +1,13 @@
 """What an agent does when its provider fails."""
 
+import random
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.agents import in_turn, outcome
 from tests.support.provider import Reply, ToolCall
+from workers.runners.agent import calls as model_calls
 
 HALF = {"text": "garbage!", "chunks": 2, "after_chunks": 1}
 
@@ -35,6 +39,18 @@ async def test_retries_are_bounded_and_refused_calls_cost_nothing(fleet, provide
     assert (task.state, task.error.code, len(provider.calls)) == ("error", code, calls)
     assert f"HTTP {status}: try later" in task.error.message
     assert task.usage.input_tokens == task.usage.output_tokens == 0
+
+
+async def test_the_back_off_doubles_up_to_retry_after_ms_and_is_jittered(fleet, provider, serve, monkeypatch):
+    waits = []
+    monkeypatch.setattr(model_calls, "FIRST_BACKOFF_MS", 8)
+    monkeypatch.setattr(model_calls, "random", random.Random(0))
+    monkeypatch.setattr(model_calls, "log", SimpleNamespace(warning=lambda *_, wait_ms, **__: waits.append(wait_ms)))
+    await serve(retryAfterMs=40)
+    provider.script = lambda call: Reply(status=503)
+    await outcome(fleet)
+    assert all(most / 2 <= wait <= most for wait, most in zip(waits, [8, 16, 32, 40, 40, 40], strict=True)), waits
+    assert len(set(waits[3:])) > 1
 
 
 async def test_the_partial_output_of_a_failed_task_has_its_last_try_only(fleet, provider, serve):
