@@ -3,6 +3,7 @@
 import json
 import re
 
+import arq
 import pytest
 
 from tests.support.agents import NO_TOOLS, OPENAI, ended, in_turn, outcome, text_of
@@ -180,3 +181,15 @@ async def test_nan_is_not_json_and_is_sent_back(fleet, provider, serve):
     provider.script = in_turn('{"score": NaN}', '{"score": 0.5}')
     schema = {"properties": {"score": {"type": "number", "minimum": 0, "maximum": 1}}}
     assert (await outcome(fleet, schema=schema))[1] == '{"score": 0.5}'
+
+
+async def test_a_task_runs_as_a_job_of_an_arq_worker(fleet, serve, monkeypatch):
+    jobs, run_job = [], arq.Worker.run_job
+
+    async def watched(worker, job_id, score):
+        jobs.append(job_id)
+        await run_job(worker, job_id, score)
+
+    monkeypatch.setattr(arq.Worker, "run_job", watched)
+    await serve()
+    assert ((await outcome(fleet))[1], len(jobs)) == ("ok", 1)
