@@ -20,6 +20,7 @@ async def test_a_streamed_answer_is_the_result_and_its_usage_is_the_providers(fl
     assert (task.state, text) == ("completed", "héllo 世界 🙂")
     (call,) = provider.calls
     assert call.prompt == "greet me" and call.system.startswith("Be brief.")
+    assert "Answer in the language of the request" in call.system
     assert (task.usage.input_tokens, task.usage.output_tokens) == (provider.input_tokens, provider.output_tokens)
 
 
