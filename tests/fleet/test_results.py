@@ -109,7 +109,7 @@ async def test_the_last_page_of_30_mb_costs_what_the_first_does(fleet, client):
 
 async def test_an_output_past_32_mib_is_an_error_that_keeps_its_beginning_in_whole_characters(client):
     task = await ran(client, "repeat", MAX_OUTPUT_BYTES // 3 + 1)
-    assert (task.state, task.error.code) == ("error", "output_too_large")
+    assert (task.state, task.error.code) == ("error", "output_too_large") and "32 MiB" in task.error.message
     end = await client.output(task.id, tail=5)
     assert (end.text, end.total_chars) == ("€" * 5, 1 + (MAX_OUTPUT_BYTES - 1) // 3)
     assert (await client.output(task.id, limit=2)).text == "a€"
