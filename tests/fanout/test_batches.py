@@ -86,7 +86,7 @@ async def test_a_stage_sees_structured_and_long_outputs_and_a_misfit_fails_only_
 @pytest.mark.parametrize(
     ("settings", "concurrency", "running", "limit"),
     [
-        (ROOMY, 2, 2, "max_concurrency"),
+        (ROOMY, None, 4, "max_concurrency"),
         ({}, 4, 3, "parent_cap"),
         ({"maxConcurrent": 2}, 4, 1, "model_full"),
         ({"maxQueueDepth": 0}, 4, 3, "queue_full"),
