@@ -111,10 +111,15 @@ async def test_a_delegate_has_its_own_route_folder_and_language_and_reports_by_m
     assert "short summary" in temp.system
     assert "You lead." not in temp.system
 
+    provider.script, planning = by_model(temp="staged"), provider.script
+    assert (await fleet.client.orchestrate(["x"], [{"name": "unnamed"}], parent="r")).results == ["staged"]
+    assert provider.calls[-1].body["reasoning_effort"] == "low"
+
+    provider.script = planning
     await fleet.client.set_config({"workerModel": None, "workerProvider": None})
     await plan(fleet)
     assert "workerModel" in provider.calls[-1].last
-    assert len(calls_to(provider, "temp")) == 2
+    assert len(calls_to(provider, "temp")) == 3
 
 
 async def test_agents_nest_on_one_slot_down_to_max_depth_and_cannot_stop_their_ancestors(fleet, provider):
