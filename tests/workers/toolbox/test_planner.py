@@ -75,9 +75,11 @@ async def test_the_gate_hides_and_refuses_follows_live_changes_and_leaves_subage
     assert calls_to(provider, "aide")[0].tools.keys() & WORKING == {"Read", "Grep", "Glob", "Write"}
     assert {path.name for path in fleet.folder.glob("*.txt")} == {"note.txt", "helper.txt"}
 
-    await fleet.client.set_config({"plannerOnly": False})
-    provider.script = by_model(boss="done")
-    await plan(fleet)
+    live = {"plannerOnly": False, "plannerModel": f"{protocol}/temp", "plannerReasoningEffort": "low"}
+    await fleet.client.set_config(live)
+    provider.script = by_model(temp="done")
+    assert await plan(fleet) == "done"
+    assert protocol == "anthropic" or provider.calls[-1].body["reasoning_effort"] == "low"
     assert provider.calls[-1].tools.keys() & {*WORKING, "todo_write"} == {"Read", "Grep", "Glob", "Write", "todo_write"}
 
 
