@@ -144,6 +144,23 @@ async def test_inputs_become_files_in_one_folder_whatever_their_names_and_go_wit
     assert not (tmp_path / "a").exists()
 
 
+async def test_a_childs_folder_is_its_parents_or_lies_inside_it(fleet):
+    (fleet.folder / "part/deep").mkdir(parents=True)
+    (fleet.folder / "other").mkdir()
+    role(fleet)
+    await fleet.worker()
+
+    async def folder_of_child(cwd):
+        prompt = f"ctx.run('evaluate', 'str(ctx.cwd)', cwd={cwd!r})"
+        return await fleet.client.run("evaluate_in_thread", prompt, parent="p", cwd="part")
+
+    assert await folder_of_child(None) == str(fleet.folder / "part")
+    assert await folder_of_child("deep") == str(fleet.folder / "part/deep")
+    for outside in ("other", "../other", str(fleet.folder / "other")):
+        with pytest.raises(TaskFailedError, match=r"refused|not a folder"):
+            await folder_of_child(outside)
+
+
 async def test_a_handler_reads_each_message_once(fleet):
     role(fleet)
     await fleet.worker()
