@@ -10,6 +10,7 @@ from subprocess import PIPE
 import pytest
 
 from dispatcher import ConfigError, Dispatcher
+from dispatcher.local.server import find_server
 from tests.support.fleet import STOCK
 
 OWN = [{"name": "own", "handler": "handlers.py:own"}]
@@ -138,3 +139,11 @@ async def test_a_script_that_is_its_own_handler_file_cannot_start_stacks_without
     """
     _, err = await script(solo, text)
     assert 'if __name__ == "__main__"' in err.splitlines()[-1]
+
+
+def test_valkey_will_do_for_a_server(tmp_path, monkeypatch):
+    program = tmp_path / "valkey-server"
+    program.write_text("#!/bin/sh\necho Valkey server v=9.1.0")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert find_server() == str(program)
