@@ -46,6 +46,7 @@ async def test_the_queue_and_its_clients_outlast_a_restart_that_brings_new_setti
         up.signal(signal.SIGINT)
         assert await up.exited() == 0
 
+        assert list((solo.folder / ".rolebox/state").rglob("*.aof"))
         solo.role(maxConcurrent=4)
         solo.open("running", "queued")
         up, _ = await start(solo)
