@@ -77,3 +77,8 @@ async def test_apply_refuses_a_cost_limit_over_a_model_with_no_price(fleet):
     result = await fleet.cli("config", "apply")
     assert (result.returncode, fleet.redis.dbsize()) == (2, 0)
     assert "local/dark has no known price" in result.stderr
+
+
+async def test_the_namespace_option_wins_over_its_variable(fleet):
+    assert (await fleet.cli("config", "apply", "--namespace", "other")).returncode == 0
+    assert fleet.redis.keys("*:config") == ["other:config"]
