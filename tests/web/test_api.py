@@ -237,3 +237,12 @@ async def test_the_openapi_description_has_every_route_and_body(http):
     assert {*schema["required"]} == {"subagent", "prompt", "parent"} and "schema" in schema["properties"]
     assert "waiting_on" in description["components"]["schemas"]["Task"]["properties"]
     assert "$defs" not in json.dumps(paths)
+
+
+async def test_every_field_of_a_submission_reaches_its_task(fleet, http):
+    await fleet.publish()
+    await http.post("/api/tasks", json=task(task_id="first", waiter_ttl_ms=7000))
+    await http.post("/api/tasks", json=task(task_id="next", session="first", after=["first"], timeout_ms=900))
+    first, following = await fleet.client.get("first"), await fleet.client.get("next")
+    assert first.expires_at - first.created_at == 7000
+    assert (following.session, following.waiting_on, following.timeout_ms) == ("first", "dependency", 900)
