@@ -101,6 +101,8 @@ async def test_a_tree_appears_with_its_reasons_and_spend_and_ends_without_a_relo
     fleet.open("the child")
     await expect(page.locator("#requests .pill")).to_have_text(["completed"] * 3)
     await expect(page.get_by_role("region", name="Running")).to_contain_text(re.compile(r"3 completed.*peak \d"))
+    await expect(page.locator(".chart figcaption")).to_contain_text(["Throughput", "Waiting time", "Cost"])
+    await expect(page.locator(".chart path.line")).to_have_count(3)
 
 
 async def test_a_task_is_opened_sent_a_message_read_and_cancelled_by_keyboard(fleet, page):
