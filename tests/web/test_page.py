@@ -191,6 +191,10 @@ async def test_the_checklist_switches_and_menus_set_live_values(fleet, page):
         box = page.get_by_role("checkbox", name=tool, exact=True)
         await expect(box).to_be_checked(checked=denied)
         await box.set_checked(not denied)
+    keys = """syncReservedSlots maxActivePerParent maxCostPerRequest maxInputTokensPerRequest maxOutputTokensPerRequest
+        maxTotalSessionsPerRequest maxCostPerSession maxInputTokensPerSession maxConcurrentMembers plannerOnly
+        plannerModel plannerReasoningEffort workerProvider workerModel superviseIntervalSeconds"""
+    assert [key for key in keys.split() if not await page.locator(f'#settings [name="{key}"]').count()] == []
     await field(page, "workerReasoningEffort").get_by_role("combobox").select_option("low")
     await page.get_by_role("switch", name="Supervise children").uncheck()
     await page.get_by_text("Limits of one model").click()
