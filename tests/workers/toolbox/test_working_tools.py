@@ -126,6 +126,14 @@ async def test_bash_runs_in_the_working_folder_and_reports_a_failure_first(desk)
     assert "could not start" in await error_of(bash, desk, command="a\0b")
 
 
+async def test_the_output_of_bash_counts_as_progress(desk):
+    signs = []
+    desk.progress = lambda: signs.append(True)
+    for command, count in (("true", 0), ("echo", 1)):
+        await text_of(bash, desk, command=command)
+        assert len(signs) == count
+
+
 async def test_bash_stops_a_command_that_hangs_or_floods(desk):
     assert "stopped after timeout_ms=200" in await error_of(bash, desk, command="sleep 600", timeout_ms=200)
     assert "characters of output" in (await error_of(bash, desk, command="yes"))[:100]
