@@ -13,6 +13,7 @@ from dispatcher import (
 )
 from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_UNREAD_MESSAGES
 from dispatcher.store.working import Spend
+from tests.support.stage import FOR_EVER_MS
 
 
 async def mailbox(stage, task_id, read=0):
@@ -44,6 +45,34 @@ async def test_what_a_task_leaves_unread_is_reported_one_message_at_a_time(stage
     await stage.store.checkpoint(stage.claims["t1"], {"mail_read": 1})
     await stage.finish("t1")
     assert await undelivered(stage) == ["late", "later"]
+
+
+async def children_that_miss_a_message(stage, parent, *names):
+    await stage.add(parent)
+    await stage.claim()
+    for name in names:
+        await stage.add(name, parent=parent)
+        await stage.claim()
+        await stage.client.send(name, f"to {name}")
+        await stage.finish(name)
+
+
+async def test_a_handler_reads_no_notices_so_what_its_child_missed_is_reported_above_it(stage):
+    await children_that_miss_a_message(stage, "handler", "child")
+    assert await undelivered(stage) == ["to child"]
+    await stage.finish("handler")
+    assert await undelivered(stage) == ["to child"]
+
+
+async def test_a_report_of_a_missed_message_that_an_agent_never_read_goes_to_its_parent(stage):
+    stage.role([{"name": "a", "model": "m/a"}], leaseMs=FOR_EVER_MS)
+    await stage.publish()
+    await children_that_miss_a_message(stage, "agent", "heard", "unheard")
+    notices = (await stage.store.mail(stage.claims["agent"], 0, 0)).notices
+    assert ([notice.kind for notice in notices], await undelivered(stage)) == (["ended", "undelivered"] * 2, [])
+    await stage.store.checkpoint(stage.claims["agent"], {"inbox_read": 2})
+    await stage.finish("agent", "error")
+    assert await undelivered(stage) == ["to unheard"]
 
 
 async def test_a_message_wakes_an_ended_task_once_and_the_next_joins_it(stage):

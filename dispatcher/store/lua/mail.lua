@@ -116,6 +116,7 @@ end
 
 -- Sees to what an ended task has left unread, which includes the message that woke it if it never started.
 function mail.close(task)
+  notices.pass_on_undelivered(task)
   if task.is_message and not task.started_at then report_undelivered(task, tasks.payload(task, 'prompt') or task.prompt) end
   local unread = task.has_mail and call('LRANGE', key('mailbox', task.id), task.mail_read or 0, -1) or {}
   if task.has_mail or task.has_notices or task.has_sent then

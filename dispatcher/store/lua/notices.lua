@@ -3,12 +3,17 @@
 --   task-inbox:TASK   a running task's, which it reads with its mail
 --   steps:BATCH       the ids of a batch's ended steps, in place of notices
 
+local function reads_notices(task)
+  return (config.routes[task.subagent] or {}).kind == 'agent'
+end
+
 -- `about` is a task or a team: anything with a parent. Notices for a task that has ended go to its request.
 function notices.post(about, notice)
   notice.at = now
   local parent = trees.parent(about)
   if parent and tasks.is_batch(parent) then return notices.post(parent, notice) end
   if tasks.live(parent) then
+    if notice.kind == 'undelivered' and not reads_notices(parent) then return notices.post(parent, notice) end
     call('RPUSH', key('task-inbox', parent.id), cjson.encode(notice))
     parent.has_notices = '1'
     return signal('task', parent.id)
@@ -21,6 +26,15 @@ function notices.post(about, notice)
   call('XADD', key('inbox', about.request), '*', unpack(fields))
   retention.touch(about.request)
   signal('inbox', about.request)
+end
+
+-- An ended task's unread notices are dropped, but somebody must hear of a message that was never delivered.
+function notices.pass_on_undelivered(task)
+  if not (task.has_notices and reads_notices(task)) then return end
+  for _, text in ipairs(call('LRANGE', key('task-inbox', task.id), task.inbox_read or 0, -1)) do
+    local notice = cjson.decode(text)
+    if notice.kind == 'undelivered' then notices.post(task, notice) end
+  end
 end
 
 local function step_ended(step, batch)
