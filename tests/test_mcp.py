@@ -136,6 +136,8 @@ async def test_a_task_that_outlasts_the_hosts_time_out_returns_an_id_in_time(fle
         stages = [{"name": "s", "subagent": "hold"}]
         batch = await host.json("orchestrate", items=["slow"], stages=stages)
         assert "dispatch_wait" in task["next"]
+        (parent,) = {each.request for each in await fleet.client.tasks()}
+        assert re.fullmatch("mcp-[0-9a-f]{20}", parent), "a connection with no --parent is a new one"
         assert (await host.json("dispatch_wait", task_id=task["task_id"], timeout_ms=10**7))["state"] != "completed"
         fleet.open("slow")
         await asyncio.gather(*(fleet.client.wait(each["task_id"]) for each in (task, batch)))
