@@ -1,12 +1,14 @@
 """The dispatch tools, called as a host calls them. The test plays the workers."""
 
+import asyncio
 import inspect
 import json
 
 import pytest
+from mcp import Client
 
 from dispatcher.cli.mcp import mcp
-from dispatcher.mcp import SPARE_SECONDS, Connection
+from dispatcher.mcp import SPARE_SECONDS, Connection, make_server
 from dispatcher.tools.roster import DISPATCH_TOOLS
 from tests.support.stage import Stage
 
@@ -89,3 +91,13 @@ async def test_dispatch_metrics_has_the_fleets_counters_only_when_they_are_on(ca
 
 def test_by_default_a_call_ends_before_a_host_gives_up_at_sixty_seconds():
     assert inspect.signature(mcp).parameters["wait"].default + SPARE_SECONDS < 60
+
+
+async def test_a_call_that_redis_does_not_answer_still_ends_in_time(stage, monkeypatch):
+    monkeypatch.setattr("dispatcher.mcp.SPARE_SECONDS", 0.05)
+    monkeypatch.setattr(stage.client, "usage", lambda _: asyncio.Future())
+    folders = {"workspace": stage.folder, "cwd": stage.folder}
+    server = await make_server(Connection(client=stage.client, parent="p", request="p", patience=0, **folders))
+    async with Client(server) as host:
+        reply = await host.call_tool("dispatch_wait", {})
+    assert reply.is_error and "did not answer in time" in reply.content[0].text
