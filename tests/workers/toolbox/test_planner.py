@@ -112,6 +112,7 @@ async def test_a_delegate_has_its_own_route_folder_and_language_and_reports_by_m
     assert "Answer in Chinese" in temp.system
     assert "short summary" in temp.system
     assert "You lead." not in temp.system
+    assert boss[0].system.startswith("You lead.\n\nYou are the planner.")
 
     provider.script, planning = by_model(temp="staged"), provider.script
     assert (await fleet.client.orchestrate(["x"], [{"name": "unnamed"}], parent="r")).results == ["staged"]
