@@ -5,6 +5,8 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.fleet import Fleet  # noqa: E402
 from tests.support.servers import RedisServer  # noqa: E402
 
+Fleet.forks = True
+
 
 @pytest.fixture
 def server():

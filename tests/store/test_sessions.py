@@ -3,7 +3,6 @@
 import pytest
 
 from dispatcher import BudgetExceededError, ClaimLostError, InvalidInputError, NotFoundError
-from dispatcher.config import BATCH
 from tests.support.fleet import YEARS_MS
 
 
@@ -158,7 +157,7 @@ async def test_a_task_that_reuses_an_id_neither_sees_nor_takes_over_the_old_conv
 
 async def test_purging_a_batch_that_reused_an_id_spares_the_old_conversation(stage):
     await continued_past_its_first_task(stage)
-    await stage.add("first", subagent=BATCH)
+    await stage.client.start_batch([], [{"name": "s", "subagent": "a"}], parent="p", task_id="first")
     await stage.drain()
     await expire(stage, "first")
     assert await history(stage, "second") == ["old"]

@@ -16,6 +16,7 @@ import yaml
 from dispatcher import Dispatcher
 from dispatcher.config import load_role
 from tests.support.invariants import check_invariants, leftovers
+from tests.support.nursery import Forked
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 60
@@ -93,6 +94,8 @@ class Process:
 class Fleet:
     """Use it as the fixture `fleet`, or as `async with Fleet(server, folder)` on a server with other options."""
 
+    forks = False  # tests switch it on: see nursery.py. Measurements need processes that start the ordinary way.
+
     def __init__(self, server, folder, *, url=None, namespace="dispatch"):
         self.server = server
         self.redis = server.redis  # blocking
@@ -120,7 +123,7 @@ class Fleet:
         return await self.client.publish(load_role(self.folder, env=self.env))
 
     async def spawn(self, *arguments, env=None):
-        process = Process(await self._start(arguments, env, stdin=DEVNULL, stdout=DEVNULL, limit=2**24))
+        process = Process(await self._start(arguments, env, stdin=DEVNULL, stdout=DEVNULL))
         self.processes.append(process)
         return process
 
@@ -138,14 +141,17 @@ class Fleet:
         return sweeper
 
     async def cli(self, *arguments, env=None, stdin=""):
-        process = await self._start(arguments, env, stdin=PIPE, stdout=PIPE)
-        out, err = await process.communicate(stdin.encode())
+        process = await self._start(arguments, env, stdin=PIPE if stdin else DEVNULL, stdout=PIPE)
+        out, err = await process.communicate(stdin.encode() or None)
         return CompletedProcess(arguments, process.returncode, out.decode(), err.decode())
 
-    async def _start(self, arguments, env, **pipes):
-        command = [sys.executable, "-P", "-m", "dispatcher", *map(str, arguments)]
-        env = self.env | (env or {})
-        return await asyncio.create_subprocess_exec(*command, cwd=self.folder, env=env, stderr=PIPE, **pipes)
+    async def _start(self, arguments, env, *, stdin, stdout):
+        arguments, env = [*map(str, arguments)], self.env | (env or {})
+        place = {"cwd": self.folder, "env": env, "stdout": stdout}
+        if self.forks and stdin == DEVNULL and env.get("ROLEBOX_DISPATCH_REDIS_URL"):
+            return await Forked.start(arguments, **place)
+        command = [sys.executable, "-P", "-m", "dispatcher", *arguments]
+        return await asyncio.create_subprocess_exec(*command, stdin=stdin, stderr=PIPE, limit=2**24, **place)
 
     async def told(self, name):
         """The next value that a handler gave to `tell(name, value)`."""

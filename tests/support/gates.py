@@ -12,8 +12,12 @@ import redis.asyncio
 
 
 @functools.cache
+def _client(url):
+    return redis.Redis.from_url(url, decode_responses=True)
+
+
 def _redis():
-    return redis.Redis.from_url(os.environ["TEST_GATES_URL"], decode_responses=True)
+    return _client(os.environ["TEST_GATES_URL"])
 
 
 def tell(name, value=""):

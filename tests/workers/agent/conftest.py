@@ -21,8 +21,9 @@ def key(request):
 
 
 @pytest.fixture
-async def serve(fleet, provider):
+async def serve(fleet, provider, monkeypatch):
     """Writes the role and starts a worker in this process, which has loaded the SDKs already."""
+    monkeypatch.setenv("TEST_GATES_URL", fleet.env["TEST_GATES_URL"])
     stop, workers = asyncio.Event(), []
 
     async def serve(*key, **role):

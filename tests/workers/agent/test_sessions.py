@@ -65,7 +65,7 @@ async def test_a_session_goes_on_after_an_interrupt_left_a_tool_call_unanswered(
     await serve(key, others=STOCK)
     provider.script = in_turn(Reply(tool_calls=[child("never", background=False), *LOOK.tool_calls]), "fine")
     task = await fleet.client.dispatch("agent", "go", parent="req")
-    await fleet.until(task, state="parked")
+    await fleet.told("started")
     await eventually(lambda: fleet.redis.llen(f"dispatch:history:{task.id}") == 3)
     await fleet.client.interrupt(task.id)
 
