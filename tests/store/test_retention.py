@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from dispatcher import NotFoundError
@@ -127,3 +129,14 @@ async def test_a_live_batch_keeps_the_results_of_its_steps(stage):
     for _ in range(2):
         assert await kept_after(stage, 2 * WEEK) == {"batch", "step"}
         assert (await stage.client.output("step")).text == "paid for"
+
+
+async def test_retention_ends_when_live_requests_fall_due_faster_than_it_passes_over_them(stage):
+    await stage.set(unreadRetentionMs=1, maxQueueDepth=1000)
+    await stage.add("ended")
+    await stage.drain()
+    await asyncio.gather(*(stage.add(f"t{number}", parent=f"p{number}") for number in range(400)))
+    await asyncio.wait_for(stage.store.forget(), 60)
+    with pytest.raises(NotFoundError):
+        await stage.client.get("ended")
+    assert (await stage.client.usage("p0")).live_tasks == 1

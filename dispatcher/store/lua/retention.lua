@@ -3,7 +3,7 @@
 --   kept       tasks that are due but still needed, by when to look again
 --   requests   requests, by their last activity
 
-local LOOK_AGAIN_MS = 300000
+local LOOK_AGAIN_MS, LONGEST_PASS_MS = 300000, 30000
 
 function retention.touch(request)
   if not memo.touched[request] then call('ZADD', key('requests'), now, request) end
@@ -80,7 +80,8 @@ local function retire_requests()
     if not request then return false end
     local name = call('SRANDMEMBER', key('request-teams', request))
     if call('EXISTS', key('live', request)) == 1 or budgets.ledger(request).reserved_cost then
-      call('ZADD', key('requests'), now, request)
+      -- Were it due again before a pass over the others has ended, that pass would never end.
+      call('ZADD', key('requests'), now + math.max(LONGEST_PASS_MS - config.unreadRetentionMs, 0), request)
     elseif name then
       teams.disband(teams.get(name))
       chores.run()
