@@ -25,7 +25,7 @@ from workers.runners import Runners
 
 log = structlog.get_logger()
 
-_OUTCOMES_A_CALL = 100
+OUTCOMES_A_CALL = 50
 _SLEEP_SECONDS = 2  # only by a pop that does not come back is a dead connection noticed
 
 
@@ -117,7 +117,7 @@ class TaskWorker(ArqWorker):
 
     async def _exchange(self) -> None:
         reports, size = [], 0
-        for entry in itertools.islice(self._outcomes, _OUTCOMES_A_CALL):
+        for entry in itertools.islice(self._outcomes, OUTCOMES_A_CALL):
             reports.append(entry)
             size += len(entry[1].output.get("result", "")) + len(entry[1].output.get("raw", ""))
             if size > MIB // 4:

@@ -1,7 +1,7 @@
 -- Follow-up work, such as filling free slots or cancelling a tree. It runs at the end of the call that caused it, up
 -- to a bound; the rest is stored for the next call of `tend`. So no function blocks the server, and nothing recurses.
 
-local COMMANDS_A_CALL = 1500
+local COMMANDS_A_CALL = 1000
 
 -- kind -> function(argument, cursor). One that tires before it is done defers itself again.
 chores.kinds = {}
