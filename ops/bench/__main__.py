@@ -7,6 +7,7 @@ Exits with 1 if a target is missed. `fanout ARGUMENT...` measures batches instea
 from __future__ import annotations
 
 import argparse
+import asyncio
 import json
 import os
 import platform
@@ -28,6 +29,8 @@ from tests.support.servers import RedisServer
 
 Runs = dict[str, list[Figures]]  # by entrant
 
+_SECONDS_A_RUN = 900
+
 
 def measure(scenario: Scenario, size: int, count: int) -> Runs:
     runs: Runs = {entrant: [] for entrant in scenario.trials}
@@ -36,13 +39,17 @@ def measure(scenario: Scenario, size: int, count: int) -> Runs:
     for _ in range(1 if scenario.once else count):
         for entrant, trial in scenario.trials.items():
             with RedisServer(tcp=True) as server, tempfile.TemporaryDirectory() as folder:
-                runs[entrant].append(uvloop.run(trial(server.url, Path(folder), size)))
+                runs[entrant].append(
+                    uvloop.run(asyncio.wait_for(trial(server.url, Path(folder), size), _SECONDS_A_RUN))
+                )
     return runs
 
 
 def medians_of(runs: Runs) -> Medians:
     return {
-        entrant: {name: statistics.median(run[name] for run in each) for name in each[0]}
+        entrant: {
+            name: statistics.median(run[name] for run in each) for name in each[0] if all(name in run for run in each)
+        }
         for entrant, each in runs.items()
     }
 

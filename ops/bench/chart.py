@@ -37,18 +37,20 @@ def draw(medians: Mapping[str, Medians]) -> str:
     for place, (scenario, figure, title, note) in enumerate(_PANELS):
         lines.append(f'<g transform="translate({_MARGIN + place * _WIDTH})">')
         lines.append(f'<text class="title" y="26">{title}</text><text class="note" y="45">{note}</text>')
-        lines += _bars({name: medians[scenario].get(name, {}).get(figure) for name in (OURS, *PEERS)})
+        lines += _bars(medians[scenario], figure)
         lines.append("</g>")
     return "\n".join([*lines, "</svg>\n"])
 
 
-def _bars(values: Mapping[str, float | None]) -> Iterator[str]:
+def _bars(medians: Medians, figure: str) -> Iterator[str]:
+    values = {name: medians.get(name, {}).get(figure) for name in (OURS, *PEERS)}
     most = max(filter(None, values.values()))
     for row, (name, value) in enumerate(values.items()):
         top = _TOP + row * _ROW
         yield f'<text y="{top + 12}">{name}</text>'
         if value is None:
-            yield f'<text class="note" x="{_LABEL}" y="{top + 12}">has no such limit</text>'
+            why = "did not finish" if name in medians else "has no such limit"
+            yield f'<text class="note" x="{_LABEL}" y="{top + 12}">{why}</text>'
         else:
             length, kind = round(_BAR * value / most), "ours" if name == OURS else "peer"
             yield f'<rect class="{kind}" x="{_LABEL}" y="{top}" width="{length}" height="16" rx="2"/>'

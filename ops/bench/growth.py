@@ -18,6 +18,7 @@ from dispatcher.limits import MAX_DEPENDENCIES, MAX_INPUTS, MAX_PROMPT_BYTES
 from dispatcher.store.working import Job, Outcome
 from ops.bench.queues.on_dispatcher import Queue
 from ops.bench.races import Figures
+from workers.worker import OUTCOMES_A_CALL
 
 WAITERS_A_PARENT = 10
 _UNLIMITED = 2**31 - 1
@@ -142,8 +143,8 @@ async def longest(url: str, folder: Path, waiters: int) -> Figures:
             await client.set_config({"maxActivePerParent": 2})
         with watching("claim and finish"):
             await backlog.claim_all()
-            for _ in range(len(backlog.parents) // 200):
-                await backlog.complete(100)
+            for _ in range(len(backlog.parents) // (2 * OUTCOMES_A_CALL)):
+                await backlog.complete(OUTCOMES_A_CALL)
         with watching("mass cancel"):
             if await client.cancel_request("large") < waiters // 10:
                 raise RuntimeError("there was too little to cancel")

@@ -50,8 +50,8 @@ class Journal:
     def __len__(self) -> int:
         return self._path.stat().st_size // _RECORD.size
 
-    async def reaches(self, count: int) -> None:
-        await until(lambda: len(self) >= count)
+    async def reaches(self, count: int, seconds: float = 60) -> None:
+        await until(lambda: len(self) >= count, seconds)
 
     def last(self) -> Ran:
         return Ran(*_RECORD.unpack(self._path.read_bytes()[-_RECORD.size :]))

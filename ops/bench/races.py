@@ -26,6 +26,7 @@ MakeQueue = Callable[..., BaseQueue]
 Figures = dict[str, float]
 
 CAP, CAPPED_JOB_SECONDS = 8, 0.05
+_CAPPED_PATIENCE = 15  # seconds, for work that takes 5
 _RESULTS_CHECKED = 50
 
 
@@ -54,19 +55,20 @@ async def check_result(queue: BaseQueue, handles: list[Any], number: int) -> Non
 
 
 async def drain(make: MakeQueue, count: int) -> Figures:
-    """One worker starts on a full queue. The time runs from the first job's start to the last stored result."""
+    """One worker starts on a full queue. A tenth of the jobs warm it up; the rest are timed to the last result."""
     queue = make()
     journal = Journal(queue.folder)
     async with queue.connected():
         handles = await submit_all(queue, range(count))
         with Redis.from_url(queue.url) as redis, queue.worker() as worker:
             pids = {"worker": worker, "Redis": redis.info("server")["process_id"]}
-            await journal.reaches(1)
+            await journal.reaches(count // 10)
+            began = time.monotonic()
             before, rest = {name: cpu_seconds(pid) for name, pid in pids.items()}, count - len(journal)
             await journal.reaches(count)
             cpu = {f"{name} CPU µs a job": 1e6 * (cpu_seconds(pids[name]) - before[name]) / rest for name in pids}
-            ran, stored_at = await finish(queue, handles)
-    return {"jobs/s": count / (stored_at - min(each.start for each in ran)), **cpu}
+            _, stored_at = await finish(queue, handles)
+    return {"jobs/s": rest / (stored_at - began), **cpu}
 
 
 async def latency(make: MakeQueue, count: int) -> Figures:
@@ -93,11 +95,17 @@ async def capped(make: MakeQueue, count: int) -> Figures:
             await until_quiet(one, other)
             before = cpu_seconds(one) + cpu_seconds(other)
             handles = [await queue.submit(number) for number in range(count)]
+            journal = Journal(queue.folder)
+            try:
+                await journal.reaches(count, _CAPPED_PATIENCE if queue.may_stall else 60)
+            except TimeoutError:
+                return {"jobs done in time": len(journal)}
             ran, _ = await finish(queue, handles)
             cpu = cpu_seconds(one) + cpu_seconds(other) - before
     ran.sort(key=lambda each: each.start)
     edges = sorted([(each.start, 1) for each in ran] + [(each.end, -1) for each in ran])
     return {
+        "jobs done in time": count,
         "slots busy %": 100 * sum(each.end - each.start for each in ran) / (CAP * (edges[-1][0] - edges[0][0])),
         "worker CPU s": cpu,
         "most at once": max(accumulate(change for _, change in edges)),

@@ -36,7 +36,7 @@ class Scenario:
     quick_size: int
     trials: Mapping[str, Trial]
     targets: Sequence[Target]
-    once: bool = False  # it counts, and does not time
+    once: bool = False  # its figure is a count or a maximum, not a rate
 
 
 def racing(name: str, *entrants: str) -> dict[str, Trial]:
@@ -97,11 +97,12 @@ SCENARIOS = {
         [
             Target("one awaited call, against arq's", "at least", 1, ratio("one by one /s", "arq")),
             Target(
-                "concurrent calls, against the better of arq's two",
+                "concurrent calls, against arq's awaited one",
                 "at least",
                 3,
-                lambda medians: medians[OURS]["all at once /s"] / max(medians["arq"].values()),
+                lambda medians: medians[OURS]["all at once /s"] / medians["arq"]["one by one /s"],
             ),
+            Target("concurrent calls, against arq's concurrent ones", "at least", 3, ratio("all at once /s", "arq")),
         ],
     ),
     "growth": Scenario(
@@ -120,6 +121,7 @@ SCENARIOS = {
         2000,
         {OURS: growth.longest},
         [Target("longest function, ms", "at most", 25, lambda medians: max(medians[OURS].values()))],
+        once=True,
     ),
     "agents": Scenario(
         f"{{:,}} streaming calls at once, of {agents.TOKENS} tokens each",

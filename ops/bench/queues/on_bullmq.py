@@ -14,6 +14,8 @@ from ops.bench.queues import AT_ONCE, MANY_CONNECTIONS, BaseQueue, worker_settin
 
 
 class Queue(BaseQueue):
+    may_stall = True
+
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
         self._queue = bullmq.Queue("bench", {"connection": self.url + MANY_CONNECTIONS})
@@ -35,7 +37,7 @@ async def process(claimed: bullmq.Job, _token: str) -> str:
 
 async def work() -> None:
     url, cap = worker_settings()
-    options = {"connection": url + MANY_CONNECTIONS, "concurrency": cap or AT_ONCE, "autorun": False}
+    options = {"connection": url + MANY_CONNECTIONS, "concurrency": AT_ONCE, "autorun": False}
     if cap:
         options["drainDelay"] = 0.01  # a worker that has met the cap can sleep this long, 5 s by default
     await bullmq.Worker("bench", process, options).run()
