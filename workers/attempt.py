@@ -12,6 +12,7 @@ from dispatcher.errors import BudgetExceededError, ClaimLostError, DispatchError
 from dispatcher.schema import mismatch
 from dispatcher.store.working import Outcome
 from dispatcher.types import State
+from dispatcher.waits import first_cause
 from workers.inputs import fetch_inputs, remove_inputs
 from workers.output import result_of, store_output
 from workers.run import Run
@@ -123,8 +124,7 @@ class Attempt:
 
 
 def _ending_of(error: BaseException, *, stopped: bool) -> Ending:
-    while isinstance(error, BaseExceptionGroup):  # such as a handler's TaskGroup
-        error = error.exceptions[0]
+    error = first_cause(error)
     if stopped or isinstance(error, ClaimLostError):
         return "cancelled", "cancelled", "it was stopped"
     if isinstance(error, BudgetExceededError):

@@ -15,6 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, cast
 
+from dispatcher.waits import cancel_all
+
 TERM_GRACE_SECONDS = 0.5  # to end what it started in other groups; a cancel has a second in all
 CHUNK_BYTES = 64 * 1024
 
@@ -68,9 +70,7 @@ async def run_program(
                 elif not delivering and loop.time() >= heard + idle_seconds:
                     break
         finally:
-            for task in pumps:
-                task.cancel()
-            await asyncio.gather(*pumps, return_exceptions=True)
+            await cancel_all(pumps)
     return process.returncode
 
 

@@ -8,19 +8,19 @@ import json
 import os
 import secrets
 import socket
-from collections.abc import Awaitable, Coroutine, Iterable, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Iterable
+from contextlib import AsyncExitStack
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 import structlog
 
 from dispatcher import Dispatcher
 from dispatcher.config import FleetConfig, Role
-from dispatcher.errors import ClaimLostError, ConfigError, DispatchError
+from dispatcher.errors import ClaimLostError, ConfigError
 from dispatcher.store import Store
 from dispatcher.store.operating import StoredConfig
+from dispatcher.waits import best_effort, with_services
 from workers.host import Capacity, Host
 from workers.lease import Holder, Lease
 from workers.runners import Runners
@@ -126,34 +126,9 @@ async def _publish_tools(host: Host, lease: Lease) -> None:
     await asyncio.Future()  # a service that returned would end the worker
 
 
-async def with_services(main: Awaitable[object], services: list[Coroutine[Any, Any, None]]) -> None:
-    """Runs `main` beside services that outlast its clean-up. If one of them fails, so does the whole."""
-    first = asyncio.ensure_future(main)
-    tasks = [asyncio.create_task(service) for service in services]
-    try:
-        done, _ = await asyncio.wait([first, *tasks], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        try:
-            await _cancel([first])
-        finally:
-            await _cancel(tasks)
-    error = done.pop().exception()
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    if error:
-        raise error
-
-
-async def _cancel(tasks: Sequence[asyncio.Future[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
-
-
 async def _retire(store: Store, worker_id: str) -> None:
-    with suppress(DispatchError, TimeoutError):  # the lease will run out instead
-        async with asyncio.timeout(_HAND_BACK_SECONDS):
-            await store.retire(worker_id)
+    async with best_effort(_HAND_BACK_SECONDS):  # the lease will run out instead
+        await store.retire(worker_id)
 
 
 async def refuse_evicting_server(store: Store) -> None:

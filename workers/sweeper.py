@@ -18,8 +18,8 @@ import structlog
 from dispatcher.config import Settings
 from dispatcher.errors import DispatchError
 from dispatcher.store import Store
+from dispatcher.waits import with_services
 from workers.lease import BEATS_A_LEASE
-from workers.service import with_services
 from workers.settings import LiveSettings
 from workers.sidecars import delete_orphans
 

@@ -20,10 +20,10 @@ from dispatcher.client.batch_feed import Feed
 from dispatcher.client.tasks import new_id
 from dispatcher.errors import DispatchError, NotFoundError, UnavailableError
 from dispatcher.types import TaskError
+from dispatcher.waits import best_effort
 
 _LOOK_SECONDS = 0.25
 _GATHER_SECONDS = 0.02  # steps that end close together are read in one call
-_STOP_SECONDS = 5
 _SHOWN_ERRORS = 5
 
 
@@ -78,8 +78,8 @@ class Job:
                 description=f"map to {shorten(output.shown)}",
             )
         except asyncio.CancelledError:
-            with suppress(DispatchError, TimeoutError):  # it may have been accepted just now
-                await asyncio.wait_for(client.store.cancel(batch_id), _STOP_SECONDS)
+            async with best_effort():  # it may have been accepted just now
+                await client.store.cancel(batch_id)
             raise
         except DispatchError as error:
             if not isinstance(error, UnavailableError):
@@ -93,10 +93,9 @@ class Job:
         try:
             await asyncio.shield(recording)
         except asyncio.CancelledError:
-            with suppress(DispatchError, TimeoutError):
-                async with asyncio.timeout(_STOP_SECONDS):
-                    await client.store.cancel(batch_id)
-                    await recording
+            async with best_effort():
+                await client.store.cancel(batch_id)
+                await recording
             raise
         finally:
             recording.cancel()

@@ -8,7 +8,6 @@ import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypedDict, Unpack
 
@@ -17,7 +16,6 @@ from dispatcher.client.room import WaitingRoom
 from dispatcher.config import subagent_id
 from dispatcher.errors import (
     BudgetExceededError,
-    DispatchError,
     InvalidInputError,
     TaskFailedError,
     UnavailableError,
@@ -29,10 +27,10 @@ from dispatcher.results.stamp import file_stamp
 from dispatcher.schema import schema_text
 from dispatcher.store import Parent, Store
 from dispatcher.types import Claim, Input, Page, RequestUsage, Task, nanos
+from dispatcher.waits import best_effort, deadline_in
 
 # How long `wait` and `cancel` give a worker to let go of a stopped task, so that its usage and partial output are in.
 _LET_GO_SECONDS = 0.5
-_GIVE_UP_SECONDS = 5
 _LOOK_AGAIN_SECONDS = 60  # a task's deadline can change with no signal
 
 
@@ -77,9 +75,8 @@ class TaskClient:
         try:
             task = await self.wait((await with_inputs(self.store, sources, submit)).id)
         except asyncio.CancelledError:
-            with suppress(DispatchError, TimeoutError):
-                async with asyncio.timeout(_GIVE_UP_SECONDS):
-                    await self.store.cancel(fields["task_id"])
+            async with best_effort():
+                await self.store.cancel(fields["task_id"])
             raise
         return await self.result(task)
 
@@ -88,9 +85,7 @@ class TaskClient:
 
     async def wait(self, task_id: str, timeout: float | None = None) -> Task:
         """The task once it has ended, in whatever state. Raises TimeoutError after `timeout` seconds."""
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        # The extra second lets even a timeout of zero have one look.
-        async with asyncio.timeout(None if timeout is None else timeout + 1):
+        async with deadline_in(timeout) as deadline:
             with self.store.signals.watch("task", task_id) as watch:
                 while True:
                     task, look_again = await self._look_at(task_id)

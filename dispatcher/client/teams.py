@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import time
 from collections.abc import Iterable, Mapping
@@ -19,6 +18,7 @@ from dispatcher.notices import read_notice
 from dispatcher.store import Parent, Store
 from dispatcher.store.teams import TeamStatus
 from dispatcher.types import Claim, Task
+from dispatcher.waits import deadline_in
 
 # Each member's name and its subagent.
 Roster = Mapping[str, str] | Iterable[tuple[str, str]]
@@ -71,9 +71,7 @@ class Team:
         """The status once nobody has had work for `idleDebounceMs`. Raises TimeoutError after `timeout` seconds."""
         if self.member:
             raise InvalidInputError(f"member {self.member!r} cannot wait for its own team, which would wait for it")
-        deadline = math.inf if timeout is None else time.monotonic() + timeout
-        # The extra second lets even a timeout of zero have one look.
-        async with asyncio.timeout(None if timeout is None else timeout + 1):
+        async with deadline_in(timeout) as deadline:
             with self.store.signals.watch("team", self.name) as watch:
                 while (settles_ms := (await self.store.glance_at_team(self.name, self._parent)).settles_ms) != 0:
                     if (left := deadline - time.monotonic()) <= 0:

@@ -13,6 +13,7 @@ from dispatcher.client import Dispatcher
 from dispatcher.errors import NotFoundError
 from dispatcher.store import Parent
 from dispatcher.types import Claim, Task
+from dispatcher.waits import cancel_all
 
 
 @dataclass(kw_only=True)
@@ -84,8 +85,6 @@ async def first_of(*waits: Awaitable[object], seconds: float | None) -> None:
     try:
         done, _ = await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
     for task in done:
         task.result()

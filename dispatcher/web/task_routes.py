@@ -11,6 +11,7 @@ from fastapi.responses import PlainTextResponse
 from dispatcher.client.batches import Batch
 from dispatcher.limits import MAX_INPUT_BYTES
 from dispatcher.types import Input, Page, RequestUsage, State, Task
+from dispatcher.waits import cancel_all
 from dispatcher.web.bodies import Confined, Message, NewBatch, NewTask, read_bytes
 from dispatcher.web.site import Here, Id
 
@@ -140,6 +141,4 @@ async def _await_end(site: Here, task_id: str, seconds: float) -> None:
     try:
         await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
     finally:
-        for wait in waits:
-            wait.cancel()
-        await asyncio.gather(*waits, return_exceptions=True)
+        await cancel_all(waits)

@@ -14,6 +14,7 @@ import structlog
 from dispatcher.config import McpServer, Role
 from dispatcher.errors import TaskFailedError
 from dispatcher.tools.tool import Reply, Tool, as_json
+from dispatcher.waits import first_cause
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -133,7 +134,6 @@ def _as_reply(result: CallToolResult) -> Reply:
 
 def _cause(error: BaseException) -> str:
     """What went wrong, without the server's URL, which may hold a key."""
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_cause(error)
     text = "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
     return re.sub(r"https?://\S+", "its URL", text).rstrip(".")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-from contextlib import suppress
 from html import escape
 from typing import Literal, Self
 
@@ -19,8 +18,9 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from dispatcher.errors import DispatchError, TaskFailedError
+from dispatcher.errors import TaskFailedError
 from dispatcher.tools.tool import Reply
+from dispatcher.waits import best_effort
 from workers.run import Run
 from workers.runners.agent.prompt import opening
 
@@ -64,9 +64,8 @@ class Conversation:
             return  # it would be refused again, in every later task
         if self._run.stopped == "hand_back":
             return  # the next attempt redoes what is unsaved, with the notices that it covers
-        with suppress(DispatchError, TimeoutError):
-            async with asyncio.timeout(_LAST_SAVE_SECONDS):
-                await self.save()
+        async with best_effort(_LAST_SAVE_SECONDS):
+            await self.save()
 
     @property
     def last(self) -> ModelMessage:
