@@ -1,4 +1,4 @@
-"""Text from users and models, made safe to show on a terminal."""
+"""Text from users and models, made safe to store and to show on a terminal."""
 
 from __future__ import annotations
 
@@ -18,6 +18,11 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """As `printable`, with line breaks and tabs spelled out too, so that the text cannot forge a line or a column."""
     return _IN_LINE.sub(_spell, text)
+
+
+def encodable(text: str) -> str:
+    """`text` with a question mark for each lone surrogate, which UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()
 
 
 def _spell(match: re.Match[str]) -> str:

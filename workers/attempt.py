@@ -11,6 +11,7 @@ import structlog
 from dispatcher.errors import BudgetExceededError, ClaimLostError, DispatchError, TaskFailedError
 from dispatcher.schema import mismatch
 from dispatcher.store.working import Outcome
+from dispatcher.text import encodable
 from dispatcher.types import State
 from dispatcher.waits import first_cause
 from workers.inputs import fetch_inputs, remove_inputs
@@ -139,7 +140,7 @@ def _ending_of(error: BaseException, *, stopped: bool) -> Ending:
 
 def _message(text: str, chars: int = _MESSAGE_CHARS) -> str:
     """Outcomes are sent together, so one that could not be encoded would hold up all the worker's others."""
-    return text[:chars].encode(errors="replace").decode()
+    return encodable(text[:chars])
 
 
 async def _check_schema(schema: str, result: str) -> Ending:

@@ -17,6 +17,7 @@ from dispatcher.config import BATCH, DELEGATE, PLANNER, Subagent
 from dispatcher.errors import ClaimLostError, ConfigError, InvalidInputError
 from dispatcher.limits import MAX_PROMPT_BYTES, MIB
 from dispatcher.store.working import Job
+from dispatcher.text import encodable
 from dispatcher.types import Activity
 from workers.host import Host
 from workers.mailbox import Mailbox
@@ -86,7 +87,7 @@ class Run:
         self._progress_at = time.monotonic()
         self.activity.updates += 1
         if note is not None:
-            self.activity.last_output = note[-_LAST_OUTPUT_CHARS:].encode(errors="replace").decode()
+            self.activity.last_output = encodable(note[-_LAST_OUTPUT_CHARS:])
 
     def write(self, text: str) -> None:
         """Adds to the output that is kept if the runner does not return. It counts as progress."""

@@ -32,7 +32,7 @@ from dispatcher.errors import (
 from dispatcher.pipeline import Item, render_prompt
 from dispatcher.store.batches import Step
 from dispatcher.store.signals import Watch
-from dispatcher.text import one_line
+from dispatcher.text import encodable, one_line
 from workers.context import Context
 from workers.host import Host
 from workers.run import Run
@@ -170,7 +170,7 @@ class Driver:
         fields: dict[str, Any] = {
             "task_id": f"{self._prefix}-{index}-{number}",
             "subagent": stage.subagent,
-            "description": one_line(f"{stage.name}: {label[:_DESCRIPTION_CHARS]}").encode(errors="replace").decode(),
+            "description": encodable(one_line(f"{stage.name}: {label[:_DESCRIPTION_CHARS]}")),
             # A later step queues in the place of its item's first, and so ahead of newer items.
             "step": step | {"order": completed[0].seq} if completed else step,
         }
@@ -185,4 +185,4 @@ class Driver:
             submit = partial(run.store.submit, run.claim, fields | content | self._pace)
             await run.host.client.room.submit(run.task.parent, submit, for_ever=True)
         except (InvalidInputError, NotFoundError, ConfigError) as error:
-            await run.store.refuse_step(run.claim, fields, error.code, str(error).encode(errors="replace").decode())
+            await run.store.refuse_step(run.claim, fields, error.code, encodable(str(error)))

@@ -19,6 +19,7 @@ from pydantic_ai.messages import (
 )
 
 from dispatcher.errors import TaskFailedError
+from dispatcher.text import encodable
 from dispatcher.tools.tool import Reply
 from dispatcher.waits import best_effort
 from workers.run import Run
@@ -98,7 +99,7 @@ class Conversation:
 
     def add_result(self, call: ToolCallPart, reply: Reply) -> None:
         outcome: Literal["failed", "success"] = "failed" if reply.is_error else "success"
-        text = reply.text.encode(errors="replace").decode()
+        text = encodable(reply.text)
         result = ToolReturnPart(call.tool_name, text, call.tool_call_id, outcome=outcome, metadata=reply.summary)
         self._messages.append(ModelRequest([result]))
 
