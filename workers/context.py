@@ -14,7 +14,7 @@ from typing import Any, Unpack
 from dispatcher import paths
 from dispatcher.client.batches import Batch, BatchOptions, Stages
 from dispatcher.client.inputs import find_sources
-from dispatcher.client.tasks import TaskOptions
+from dispatcher.client.tasks import TaskOptions, derived_id
 from dispatcher.errors import BudgetExceededError, InvalidInputError, QueueFullError, StoreFullError
 from dispatcher.store.base import to_text
 from dispatcher.store.working import Spend
@@ -181,7 +181,7 @@ class Context:
             return unused.pop(0)
         self._occurrences = self._occurrences or Counter()
         self._occurrences[digest] += 1
-        return hashlib.sha256(f"{digest}:{self._occurrences[digest]}".encode()).hexdigest()[:20]
+        return derived_id(f"{digest}:{self._occurrences[digest]}")
 
     def _digest(self, content: object) -> str:
         task = self._run.task

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import json
 import os
 from collections import Counter
@@ -14,7 +13,7 @@ from typing import Any, Literal, TypedDict, Unpack
 
 from dispatcher.client.batch_feed import Feed
 from dispatcher.client.batch_items import Chunk, pack
-from dispatcher.client.tasks import TaskClient, new_id
+from dispatcher.client.tasks import TaskClient, derived_id, new_id, refuse_unknown
 from dispatcher.config import DELEGATE, subagent_id
 from dispatcher.errors import InvalidInputError, StillRunningError
 from dispatcher.limits import MAX_PRIORITY, MAX_PROMPT_BYTES, MIB
@@ -98,7 +97,7 @@ class BatchClient(TaskClient):
         total, cwd = sum(chunk.count for chunk in chunks), options.get("cwd")
         fields = {"prompt": prompt, "inputs": [chunk.pointer for chunk in chunks], "total": total, "cwd": cwd}
         content = json.dumps([parent.task_id if isinstance(parent, Claim) else parent, fields], default=str)
-        digest, task_id = hashlib.sha256(content.encode()).hexdigest()[:20], options.get("task_id")
+        digest, task_id = derived_id(content), options.get("task_id")
         if task_id is None:
             task_id = await self._unfinished_or_free(digest)
         fields["task_id"] = task_id(digest) if callable(task_id) else task_id
@@ -179,8 +178,7 @@ class BatchClient(TaskClient):
 
 
 def _pace(options: BatchOptions) -> str:
-    if unknown := options.keys() - BatchOptions.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    refuse_unknown(options, BatchOptions.__optional_keys__)
     given: Mapping[str, Any] = options
     pace = {"max_concurrency": DEFAULT_CONCURRENCY}
     for name, (least, most) in _PACE_RANGES.items():

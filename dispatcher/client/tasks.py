@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import math
 import os
 import secrets
@@ -49,6 +50,17 @@ class TaskOptions(TypedDict, total=False):
 
 def new_id() -> str:
     return secrets.token_hex(10)
+
+
+def derived_id(content: str) -> str:
+    """An id that looks like a new one, and is the same for the same content."""
+    return hashlib.sha256(content.encode()).hexdigest()[:20]
+
+
+def refuse_unknown(options: Mapping[str, object], known: frozenset[str]) -> None:
+    """Python does not check `**options` against their type, so a misspelt one would be dropped unnoticed."""
+    if unknown := options.keys() - known:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
 
 
 class TaskClient:
@@ -216,8 +228,7 @@ async def submission(prompt: str, options: TaskOptions) -> tuple[dict[str, Any],
     """The fields of a task as the store takes them, and its inputs. The store checks them."""
     if isinstance(prompt, str) and len(prompt) > MAX_PROMPT_BYTES:
         raise InvalidInputError(f"the prompt is over the limit of {MAX_PROMPT_BYTES // MIB} MiB; send it as inputs")
-    if unknown := options.keys() - TaskOptions.__optional_keys__:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    refuse_unknown(options, TaskOptions.__optional_keys__)
     fields: dict[str, Any] = {**options, "prompt": prompt}
     sources = []
     if fields.get("task_id") is None:

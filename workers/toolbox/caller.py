@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from dispatcher.client.tasks import derived_id
 from dispatcher.store.working import Mail
 from dispatcher.tools.caller import Caller, first_of
 from dispatcher.tools.reports import is_news
@@ -23,7 +23,7 @@ class TaskCaller(Caller):
 
     def new_id(self) -> str:
         task = self.run.task
-        return hashlib.sha256(json.dumps([task.id, task.created_at, self.call_id]).encode()).hexdigest()[:20]
+        return derived_id(json.dumps([task.id, task.created_at, self.call_id]))
 
     def give_up(self, task_id: str) -> None:
         """Nothing to do: a stopped task takes its children with it, and one that is handed back needs them again."""
