@@ -50,6 +50,16 @@ def resolve_folder(root: Path, path: str) -> Path:
     return real
 
 
+def resolve_cwd(root: Path, cwd: str) -> Path:
+    """As `resolve_folder`, for a folder that a program names: it may spell out `root` too."""
+    return resolve_folder(root, str(Path(cwd).relative_to(root)) if Path(cwd).is_relative_to(root) else cwd)
+
+
+def as_cwd(workspace: Path, folder: Path) -> str | None:
+    """A folder as a task stores it: from the workspace down, since each worker's workspace may lie elsewhere."""
+    return None if folder == workspace else str(folder.relative_to(workspace))
+
+
 def resolve_file(root: Path, path: str) -> Path:
     """The real location of a regular file. Opening a pipe or a device could block for ever."""
     real = resolve(root, path)

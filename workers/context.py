@@ -11,7 +11,6 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Unpack
 
-from dispatcher import paths
 from dispatcher.client.batches import Batch, BatchOptions, Stages
 from dispatcher.client.inputs import find_sources
 from dispatcher.client.tasks import TaskOptions, derived_id
@@ -84,7 +83,7 @@ class Context:
     ) -> Task:
         """Starts a child. A retry of this task that makes the same call gets the same child."""
         self._run.check()
-        if cwd := self.child_cwd(options.get("cwd")):
+        if cwd := self._run.child_cwd(options.get("cwd")):
             options["cwd"] = cwd
         if (inputs := options.get("inputs")) is not None:
             options["inputs"] = sources = await asyncio.to_thread(find_sources, inputs)
@@ -134,7 +133,7 @@ class Context:
     async def start_batch(self, items: Iterable[Any], stages: Stages, **options: Unpack[BatchOptions]) -> Task:
         """Starts a batch as a child. A retry of this task that makes the same call gets the same batch."""
         self._run.check()
-        options["cwd"] = self.child_cwd(options.get("cwd"))
+        options["cwd"] = self._run.child_cwd(options.get("cwd"))
         if options.get("task_id") is None:
             options |= {"task_id": self.child_id, "rerun": False}
         return await self._client.start_batch(items, stages, parent=self._run.claim, **options)
@@ -186,14 +185,6 @@ class Context:
     def _digest(self, content: object) -> str:
         task = self._run.task
         return hashlib.sha256(json.dumps([task.id, task.sequence, content], default=str).encode()).hexdigest()
-
-    def child_cwd(self, given: object = None) -> str | None:
-        """A child's folder, from the workspace down. It is this task's own, or lies inside that."""
-        run = self._run
-        folder = Path(str(given or ""))
-        inside = folder.relative_to(run.cwd) if folder.is_relative_to(run.cwd) else folder
-        found = paths.resolve_folder(run.cwd, str(inside)) if given else run.cwd
-        return None if found == run.host.workspace else str(found.relative_to(run.host.workspace))
 
 
 class Reservation:

@@ -77,10 +77,11 @@ class Run:
     def cwd(self) -> Path:
         """The workspace, or the folder in it that the task was given."""
         workspace, given = self.host.workspace, self.job.payload.get("cwd")
-        if not given:
-            return workspace
-        inside = Path(given).relative_to(workspace) if Path(given).is_relative_to(workspace) else given
-        return paths.resolve_folder(workspace, str(inside))
+        return paths.resolve_cwd(workspace, given) if given else workspace
+
+    def child_cwd(self, given: object) -> str | None:
+        """A child's folder, from the workspace down. It is this task's own, or lies inside that."""
+        return paths.as_cwd(self.host.workspace, paths.resolve_cwd(self.cwd, str(given)) if given else self.cwd)
 
     def progress(self, note: str | None = None) -> None:
         """Resets the stale clock. It writes nothing to Redis, and any thread may call it."""

@@ -52,8 +52,7 @@ class Caller(ABC):
 
     def child_cwd(self, given: str | None) -> str | None:
         """A child's folder, from the workspace down: the caller's own, or one inside that."""
-        folder = paths.resolve_folder(self.cwd, given or "")
-        return None if folder == self.workspace else str(folder.relative_to(self.workspace))
+        return paths.as_cwd(self.workspace, paths.resolve_folder(self.cwd, given or ""))
 
     async def reach(self, task_id: str) -> Task:
         """A task of the caller's own request. Another's is as good as unknown."""

@@ -33,7 +33,6 @@ from dispatcher.pipeline import Item, render_prompt
 from dispatcher.store.batches import Step
 from dispatcher.store.signals import Watch
 from dispatcher.text import encodable, one_line
-from workers.context import Context
 from workers.host import Host
 from workers.run import Run
 
@@ -180,7 +179,7 @@ class Driver:
                 "prompt": render_prompt(stages, item.value, outputs),
                 "schema": self._schemas[number],
                 "inputs": item.inputs or None,
-                "cwd": Context(run).child_cwd(item.cwd),
+                "cwd": run.child_cwd(item.cwd),
             }
             submit = partial(run.store.submit, run.claim, fields | content | self._pace)
             await run.host.client.room.submit(run.task.parent, submit, for_ever=True)
