@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 from dispatcher.client.blocking import Blocking, blocking
 from dispatcher.errors import ClaimLostError
-from workers.context import Context, Reservation
+from workers.context import Context
 from workers.run import Run
+from workers.spending import Reservation
 
 T = TypeVar("T")
 

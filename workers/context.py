@@ -16,13 +16,11 @@ from dispatcher.client.inputs import find_sources
 from dispatcher.client.tasks import TaskOptions, derived_id
 from dispatcher.errors import BudgetExceededError, InvalidInputError, QueueFullError, StoreFullError
 from dispatcher.store.base import to_text
-from dispatcher.store.working import Spend
-from dispatcher.types import Page, Task, nanos
-from workers.prices import price_of
+from dispatcher.types import Page, Task
 from workers.run import Run
+from workers.spending import Reservation, priced
 
 _LOAD: Any = object()
-_MAX_TOKENS = 10**12
 
 
 class Context:
@@ -185,29 +183,3 @@ class Context:
     def _digest(self, content: object) -> str:
         task = self._run.task
         return hashlib.sha256(json.dumps([task.id, task.sequence, content], default=str).encode()).hexdigest()
-
-
-class Reservation:
-    def __init__(self, run: Run, reserved: Spend) -> None:
-        self._run = run
-        self._reserved = self.used = reserved
-
-    def settle(
-        self, *, input_tokens: int | None = None, output_tokens: int | None = None, cost: float | None = None
-    ) -> None:
-        """Gives what was really used. What is left out stays as reserved, but a cost follows from priced tokens."""
-        input_tokens = self._reserved.input_tokens if input_tokens is None else input_tokens
-        output_tokens = self._reserved.output_tokens if output_tokens is None else output_tokens
-        self.used = priced(self._run, input_tokens, output_tokens, cost, unpriced=self._reserved.cost)
-
-
-def priced(run: Run, input_tokens: int, output_tokens: int, cost: float | None, *, unpriced: int = 0) -> Spend:
-    """Usage as the store takes it. With no `cost`, the tokens are priced by the task's model, if that has a price."""
-    for tokens in (input_tokens, output_tokens):
-        if isinstance(tokens, bool) or not isinstance(tokens, int) or not 0 <= tokens <= _MAX_TOKENS:
-            raise InvalidInputError(f"a count of tokens must be a whole number from 0, not {tokens!r}")
-    if cost is not None:
-        return Spend(input_tokens, output_tokens, nanos(cost))
-    model = run.subagent.model
-    price = price_of(model, run.host.role.models.get(model)) if input_tokens or output_tokens else None
-    return Spend(input_tokens, output_tokens, price.cost(input_tokens, output_tokens) if price else unpriced)

@@ -7,8 +7,10 @@ import random
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from dispatcher.errors import ClaimLostError
+from dispatcher.errors import ClaimLostError, InvalidInputError
 from dispatcher.store.working import Ask, Delay, Grant, Spend
+from dispatcher.types import nanos
+from workers.prices import price_of
 
 if TYPE_CHECKING:
     from workers.run import Run
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 # A raised setting or a corrected token count can end a wait with no signal.
 _ASK_AGAIN_MS = 1000
 _JITTER_MS = 20
+_MAX_TOKENS = 10**12
 
 
 class Spending:
@@ -65,3 +68,29 @@ class Spending:
     async def send_reported(self) -> None:
         with suppress(ClaimLostError):
             await self._run.store.report_usage(self._run.claim, self.reported)
+
+
+class Reservation:
+    def __init__(self, run: Run, reserved: Spend) -> None:
+        self._run = run
+        self._reserved = self.used = reserved
+
+    def settle(
+        self, *, input_tokens: int | None = None, output_tokens: int | None = None, cost: float | None = None
+    ) -> None:
+        """Gives what was really used. What is left out stays as reserved, but a cost follows from priced tokens."""
+        input_tokens = self._reserved.input_tokens if input_tokens is None else input_tokens
+        output_tokens = self._reserved.output_tokens if output_tokens is None else output_tokens
+        self.used = priced(self._run, input_tokens, output_tokens, cost, unpriced=self._reserved.cost)
+
+
+def priced(run: Run, input_tokens: int, output_tokens: int, cost: float | None, *, unpriced: int = 0) -> Spend:
+    """Usage as the store takes it. With no `cost`, the tokens are priced by the task's model, if that has a price."""
+    for tokens in (input_tokens, output_tokens):
+        if isinstance(tokens, bool) or not isinstance(tokens, int) or not 0 <= tokens <= _MAX_TOKENS:
+            raise InvalidInputError(f"a count of tokens must be a whole number from 0, not {tokens!r}")
+    if cost is not None:
+        return Spend(input_tokens, output_tokens, nanos(cost))
+    model = run.subagent.model
+    price = price_of(model, run.host.role.models.get(model)) if input_tokens or output_tokens else None
+    return Spend(input_tokens, output_tokens, price.cost(input_tokens, output_tokens) if price else unpriced)

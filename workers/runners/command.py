@@ -13,10 +13,10 @@ from dispatcher.errors import InvalidInputError, TaskFailedError
 from dispatcher.limits import MIB
 from dispatcher.store.working import Spend
 from workers import environment
-from workers.context import priced
 from workers.host import Host
 from workers.process import describe_exit, run_program
 from workers.run import Run
+from workers.spending import priced
 
 STDERR_CHARS = 1000  # of its end, in an error
 _MAX_SAMPLE_BYTES = 8 * MIB
