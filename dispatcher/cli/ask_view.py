@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
@@ -14,7 +13,7 @@ from rich.text import Text
 
 from dispatcher import Dispatcher
 from dispatcher.cli.printing import note
-from dispatcher.cli.wording import dollars, duration, outcome, shorten
+from dispatcher.cli.wording import branch, dollars, outcome, run_time, shorten, title
 from dispatcher.errors import UnavailableError
 from dispatcher.text import one_line
 from dispatcher.types import Task
@@ -92,7 +91,7 @@ class TreeView:
         if len(children) > len(shown):
             lines.append(Text(f"{below}├─ …", "dim"))
         for number, child in enumerate(shown, 1):
-            joint, rail = ("└─ ", "   ") if number == len(shown) else ("├─ ", "│  ")
+            joint, rail = branch(last=number == len(shown))
             lines += await self._branch(child, below + joint, below + rail, room - len(lines) - (len(shown) - number))
         return lines
 
@@ -108,13 +107,12 @@ def _line(task: Task) -> Text:
     if task.items:
         failed = f", {task.items.failed} failed" if task.items.failed else ""
         state += f", {task.items.done}/{task.items.total} done{failed}"
-    took = task.started_at and duration((task.ended_at or int(time.time() * 1000)) - task.started_at)
     doing = task.activity and not task.ended and (task.activity.last_output or task.activity.last_tool)
     parts = [
         ((task.subagent or task.member or "task").removeprefix("@"), "bold"),
-        (shorten(task.description or task.prompt, 40), ""),
+        (title(task), ""),
         (state, _COLOURS.get(task.state, "")),
-        (took, "dim"),
+        (run_time(task), "dim"),
         (doing and shorten(doing[-60:]), "dim"),
     ]
     return Text("  ").join(Text(one_line(text), style) for text, style in parts if text)

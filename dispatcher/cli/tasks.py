@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +15,7 @@ from dispatcher import Dispatcher
 from dispatcher.cli.connect import connect
 from dispatcher.cli.frame import Options, client_command
 from dispatcher.cli.printing import note, print_json, table
-from dispatcher.cli.wording import dollars, duration, outcome, shorten
+from dispatcher.cli.wording import branch, dollars, duration, outcome, run_time, shorten, title
 from dispatcher.errors import NotFoundError
 from dispatcher.types import State, Task
 
@@ -35,7 +34,7 @@ async def tasks(
         print_json(found)
     elif found:
         rows = [
-            (task.id, task.state, task.waiting_on, task.subagent, task.parent, _time(task), _title(task))
+            (task.id, task.state, task.waiting_on, task.subagent, task.parent, run_time(task), title(task))
             for task in found
         ]
         print(table(rows, ("ID", "STATE", "WAITING ON", "SUBAGENT", "PARENT", "TIME", "WHAT")))
@@ -97,11 +96,11 @@ async def _ancestors(client: Dispatcher, node: _Node) -> _Node:
 def _branches(node: _Node, chosen: str, own: str = "", below: str = "") -> Iterator[tuple[object, ...]]:
     task = node.task
     name = own + task.id + (" ◀" if task.id == chosen else "")
-    yield name, task.subagent, shorten(outcome(task)), _time(task), _title(task)
+    yield name, task.subagent, shorten(outcome(task)), run_time(task), title(task)
     if node.more:
-        yield below + ("├─ " if node.children else "└─ ") + "… more: raise --limit", "", "", "", ""
+        yield below + branch(last=not node.children)[0] + "… more: raise --limit", "", "", "", ""
     for child in node.children:
-        joint, rail = ("└─ ", "   ") if child is node.children[-1] else ("├─ ", "│  ")
+        joint, rail = branch(last=child is node.children[-1])
         yield from _branches(child, chosen, below + joint, below + rail)
 
 
@@ -124,7 +123,7 @@ def _facts(task: Task) -> list[tuple[str, object]]:
         ("prompt", shorten(task.prompt, 100)),
         ("submitted", datetime.fromtimestamp(task.created_at // 1000).astimezone().isoformat(" ")),
         ("waited", task.started_at and duration(task.started_at - task.created_at)),
-        ("ran", _time(task)),
+        ("ran", run_time(task)),
         ("attempts", task.attempts),
         ("worker", task.worker),
         ("items", items and f"{items.done:,} done and {items.failed:,} failed of {items.total:,}"),
@@ -133,11 +132,3 @@ def _facts(task: Task) -> list[tuple[str, object]]:
         ("last tool", activity and activity.last_tool),
         ("last output", activity and shorten(activity.last_output, 100)),
     ]
-
-
-def _time(task: Task) -> str | None:
-    return duration((task.ended_at or int(time.time() * 1000)) - task.started_at) if task.started_at else None
-
-
-def _title(task: Task) -> str:
-    return shorten(task.description or task.prompt, 40)

@@ -20,7 +20,7 @@ from dispatcher.cli.producer import (
     read_schema,
     read_text,
 )
-from dispatcher.cli.wording import outcome, shorten
+from dispatcher.cli.wording import outcome, shorten, title
 from dispatcher.errors import InvalidInputError
 from dispatcher.limits import MAX_ID_CHARS, MAX_MESSAGE_BYTES, MAX_PROMPT_BYTES
 from dispatcher.store.teams import TeamStatus
@@ -201,5 +201,5 @@ def _print_status(options: Options, team: TeamStatus, *, tasks: bool = True) -> 
     if members := [(each.name, each.subagent, each.state, each.task and each.task.id) for each in team.members]:
         print("\n" + table(members, ("MEMBER", "SUBAGENT", "STATE", "TASK")))
     if tasks and team.tasks:
-        rows = [(t.id, t.member, shorten(outcome(t)), shorten(t.description or t.prompt)) for t in team.tasks]
+        rows = [(t.id, t.member, shorten(outcome(t)), title(t, 60)) for t in team.tasks]
         print("\n" + table(rows, ("TASK", "MEMBER", "STATE", "WHAT")))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from dispatcher.types import Task, WaitingOn
 
 REASONS: dict[WaitingOn, str] = {
@@ -25,6 +27,20 @@ def outcome(task: Task) -> str:
     if task.error:
         return f"{task.state}: {task.error.message}"
     return f"{task.state}, waiting on {REASONS[task.waiting_on]}" if task.waiting_on else task.state
+
+
+def title(task: Task, width: int = 40) -> str:
+    return shorten(task.description or task.prompt, width)
+
+
+def run_time(task: Task) -> str | None:
+    """How long it ran, or has run so far. None if it has not started."""
+    return duration((task.ended_at or int(time.time() * 1000)) - task.started_at) if task.started_at else None
+
+
+def branch(*, last: bool) -> tuple[str, str]:
+    """What a tree draws before a child, and before the lines below that child."""
+    return ("└─ ", "   ") if last else ("├─ ", "│  ")
 
 
 def duration(ms: int) -> str:
