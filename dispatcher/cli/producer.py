@@ -19,7 +19,7 @@ from dispatcher.cli.printing import print_json, print_result, warn_of_no_worker
 from dispatcher.cli.wording import outcome
 from dispatcher.client.tasks import TaskOptions, new_id
 from dispatcher.errors import InvalidInputError, StillRunningError, TaskFailedError
-from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_OUTPUT_BYTES, MAX_PROMPT_BYTES
+from dispatcher.limits import MAX_ID_CHARS, MAX_MESSAGE_BYTES, MAX_OUTPUT_BYTES, MAX_PROMPT_BYTES
 from dispatcher.text import one_line
 from dispatcher.types import Task
 
@@ -32,6 +32,11 @@ Schema = Annotated[Path | None, typer.Option(metavar="FILE", help="A JSON Schema
 Session = Annotated[str | None, typer.Option(metavar="ID", help="Continue this earlier task's conversation.")]
 Cwd = Annotated[str | None, typer.Option(metavar="FOLDER", help="Where it works, inside the workspace.")]
 StaleAfter = Annotated[int | None, typer.Option(min=1, metavar="MS", help="End it after this long with no progress.")]
+Description = Annotated[str | None, typer.Option(metavar="TEXT", help="A few words for lists and notices.")]
+Priority = Annotated[int, typer.Option(metavar="N", help="The lowest starts first.")]
+After = Annotated[list[str] | None, typer.Option(metavar="ID", help="Hold it for this task; repeatable.")]
+Timeout = Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up after this long.")]
+Message = Annotated[str, typer.Argument(metavar="MESSAGE", help="The text; - reads it from stdin.")]
 
 
 @command
@@ -76,9 +81,9 @@ async def submit(
     cwd: Cwd = None,
     timeout_ms: StaleAfter = None,
     task_id: Annotated[str | None, typer.Option(metavar="ID", help="Submitting it again adds no second task.")] = None,
-    description: Annotated[str | None, typer.Option(metavar="TEXT", help="A few words for lists and notices.")] = None,
-    priority: Annotated[int, typer.Option(metavar="N", help="The lowest starts first.")] = 0,
-    after: Annotated[list[str] | None, typer.Option(metavar="ID", help="Hold it for this task; repeatable.")] = None,
+    description: Description = None,
+    priority: Priority = 0,
+    after: After = None,
     waiter_ttl_ms: Annotated[int | None, typer.Option(min=1, metavar="MS", help="Time allowed to start.")] = None,
     wait_for_room: Annotated[bool, typer.Option(help="With a full queue, wait or fail at once.")] = True,
 ) -> None:
@@ -97,23 +102,23 @@ async def submit(
         waiter_ttl_ms=waiter_ttl_ms,
     )
     # Named after the task, so that a repeat is the same submission.
-    parent = parent or f"submit-{task_id}"[:200]
+    parent = parent or f"submit-{task_id}"[:MAX_ID_CHARS]
     async with connect(options) as client:
         task = await client.dispatch(subagent, prompt, parent=parent, wait_for_room=wait_for_room, **given)
     print_task(options, task, task.id)
-    _warn_if_stranded(task)
+    warn_if_stranded(task)
 
 
 @client_command
 async def wait(
     options: Options,
     task_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The tasks' ids.")],
-    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up after this long.")] = None,
+    timeout: Timeout = None,
 ) -> None:
     """Wait for tasks to end, and print how each did."""
     clock, completed = asyncio.get_running_loop().time, True
     async with connect(options) as client:
-        _warn_if_stranded(*[await client.get(task_id) for task_id in task_ids])  # a mistyped id fails before any wait
+        warn_if_stranded(*[await client.get(task_id) for task_id in task_ids])  # a mistyped id fails before any wait
         started = clock()
         for task_id in task_ids:
             try:
@@ -180,7 +185,7 @@ async def interrupt(options: Options, task_id: Id) -> None:
 async def send(
     options: Options,
     task_id: Id,
-    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The text; - reads it from stdin.")],
+    message: Message,
 ) -> None:
     """Give a message to a task, or wake an ended one; print the id of the task that gets it."""
     message = read_text("the message", message, MAX_MESSAGE_BYTES)
@@ -196,7 +201,7 @@ def print_task(options: Options, task: Task, line: str | None = None) -> None:
         print(one_line(line or f"{task.id} {outcome(task)}"), flush=True)
 
 
-def _warn_if_stranded(*tasks: Task) -> None:
+def warn_if_stranded(*tasks: Task) -> None:
     if any(task.waiting_on == "no_worker" for task in tasks):
         warn_of_no_worker()
 

@@ -10,15 +10,21 @@ from dispatcher.cli.connect import connect
 from dispatcher.cli.frame import Options, command
 from dispatcher.cli.printing import note, print_json, table, warn_of_no_worker
 from dispatcher.cli.producer import (
+    After,
     Cwd,
+    Description,
     Inputs,
+    Message,
+    Priority,
     Prompt,
     Schema,
     StaleAfter,
     Subagent,
+    Timeout,
     print_task,
     read_schema,
     read_text,
+    warn_if_stranded,
 )
 from dispatcher.cli.wording import outcome, shorten, title
 from dispatcher.errors import InvalidInputError
@@ -74,14 +80,14 @@ async def assign(
     name: Name,
     prompt: Prompt,
     member: Annotated[str | None, typer.Option(metavar="NAME", help="Default: the first that is idle.")] = None,
-    after: Annotated[list[str] | None, typer.Option(metavar="ID", help="Hold it for this task; repeatable.")] = None,
+    after: After = None,
     inputs: Inputs = None,
     schema: Schema = None,
     cwd: Cwd = None,
     timeout_ms: StaleAfter = None,
     task_id: Annotated[str | None, typer.Option(metavar="ID", help="Assigning it again adds no second task.")] = None,
-    description: Annotated[str | None, typer.Option(metavar="TEXT", help="A few words for lists and notices.")] = None,
-    priority: Annotated[int, typer.Option(metavar="N", help="The lowest starts first.")] = 0,
+    description: Description = None,
+    priority: Priority = 0,
 ) -> None:
     """Put a task on the board and print its id."""
     prompt, result_schema = read_text("the prompt", prompt, MAX_PROMPT_BYTES), read_schema(schema)
@@ -99,8 +105,7 @@ async def assign(
             priority=priority,
         )
     print_task(options, task, task.id)
-    if task.waiting_on == "no_worker":
-        warn_of_no_worker()
+    warn_if_stranded(task)
 
 
 @app.command("send")
@@ -109,7 +114,7 @@ async def send(
     options: Options,
     name: Name,
     member: Annotated[str, typer.Argument(metavar="MEMBER", help="A member's name, or captain.")],
-    message: Annotated[str, typer.Argument(metavar="MESSAGE", help="The text; - reads it from stdin.")],
+    message: Message,
 ) -> None:
     """Give a message to a member, waking it if it is idle; print the id of the task that gets it."""
     message = read_text("the message", message, MAX_MESSAGE_BYTES)
@@ -154,7 +159,7 @@ async def list_teams(
 async def wait(
     options: Options,
     name: Name,
-    timeout: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="Give up after this long.")] = None,
+    timeout: Timeout = None,
 ) -> None:
     """Wait until the team has nothing left to do, and show its status. Exit 1 unless every task shown completed."""
     async with connect(options) as client:
