@@ -4,6 +4,7 @@ KIB = 1024
 MIB = 1024 * KIB
 
 MAX_PROMPT_BYTES = MIB
+MAX_SUBMISSION_BYTES = 8 * MAX_PROMPT_BYTES  # as JSON, which can spell one byte with six
 MAX_INPUT_BYTES = 32 * MIB
 MAX_OUTPUT_BYTES = 32 * MIB
 MAX_ROLE_BYTES = MIB
@@ -12,6 +13,7 @@ MAX_SCHEMA_BYTES = 64 * KIB
 MAX_ID_CHARS = 200
 MAX_DESCRIPTION_BYTES = 4 * KIB
 MAX_PRIORITY = 1000  # either sign: a queue score shares its 53 exact bits with a sequence number
+MAX_MS = 10**13  # of a timeout: for ever, and still exact in Lua when added to the clock
 MAX_INPUTS = 1000  # of one task
 MAX_DEPENDENCIES = 256  # of one task
 MAX_UNREAD_MESSAGES = 100  # of one task

@@ -14,6 +14,7 @@ from dispatcher.limits import MAX_PROMPT_BYTES, MAX_STAGES
 
 _STAGE_NAME = re.compile(r"\w(?:[\w -]{0,62}\w)?")
 _PLACEHOLDER = re.compile(r"\{([^{}.\n]++)((?:\.[^{}.\n]++)*+)\}")  # {root} or {root.field.field}
+_TOO_LONG = f"the prompt is over {MAX_PROMPT_BYTES:,} bytes; pass large text as inputs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +91,7 @@ def _parse_stage(entry: Any) -> Stage:
     if name in ("item", "previous"):
         raise InvalidInputError(f"the name {name!r} is kept for the placeholder {{{name}}}")
     if len(prompt.encode(errors="replace")) > MAX_PROMPT_BYTES:
-        raise InvalidInputError(f"the prompt is over {MAX_PROMPT_BYTES:,} bytes; pass large text as inputs")
+        raise InvalidInputError(_TOO_LONG)
     if not isinstance(schema, dict | None):
         raise InvalidInputError("schema must be a JSON Schema object")
     return Stage(name, entry.get("subagent") or None, prompt, schema)
@@ -115,7 +116,7 @@ def render_prompt(stages: Sequence[Stage], item: Any, outputs: Sequence[Any]) ->
         text = _as_text(_look_up(values[match[1]], match[2], match[0]))
         size += len(text)
         if size > MAX_PROMPT_BYTES:  # checked as it grows: a placeholder can be repeated without end
-            raise InvalidInputError(f"the prompt is over {MAX_PROMPT_BYTES:,} bytes; pass large text as inputs")
+            raise InvalidInputError(_TOO_LONG)
         return text
 
     parts = [_PLACEHOLDER.sub(replace, template)]

@@ -16,7 +16,7 @@ from dispatcher.client.batch_items import Chunk, pack
 from dispatcher.client.tasks import TaskClient, derived_id, new_id, refuse_unknown
 from dispatcher.config import DELEGATE, subagent_id
 from dispatcher.errors import InvalidInputError, StillRunningError
-from dispatcher.limits import MAX_PRIORITY, MAX_PROMPT_BYTES, MIB
+from dispatcher.limits import MAX_MS, MAX_PRIORITY, MAX_PROMPT_BYTES, MIB
 from dispatcher.pipeline import Stage, parse_stages
 from dispatcher.schema import schema_text
 from dispatcher.store import Parent
@@ -27,7 +27,7 @@ DEFAULT_CONCURRENCY = 4
 _REMEMBERED_REPEATS = 16  # how many equal batches of one parent can each be found again by their content
 _SAMPLED_STEPS = 50
 _STOPPING_SECONDS = 0.1
-_PACE_RANGES = {"max_concurrency": (1, 10**13), "priority": (-MAX_PRIORITY, MAX_PRIORITY), "timeout_ms": (1, 10**13)}
+_PACE_RANGES = {"max_concurrency": (1, 10**13), "priority": (-MAX_PRIORITY, MAX_PRIORITY), "timeout_ms": (1, MAX_MS)}
 
 Stages = Sequence[Stage | Mapping[str, Any]]
 Limit = WaitingOn | Literal["max_concurrency", "queue_full"]

@@ -5,8 +5,17 @@ from dispatcher.config.fleet import FleetConfig, Pool
 from dispatcher.config.loader import load_role
 from dispatcher.config.presets import PRESETS
 from dispatcher.config.problems import SettingError
-from dispatcher.config.published import BATCH, DELEGATE, PLANNER, Published, PublishedSubagent, as_text, subagent_id
-from dispatcher.config.role import DEFAULT_MODEL, McpServer, ModelConfig, Price, Role, Subagent
+from dispatcher.config.published import (
+    BATCH,
+    DEFAULT_MODEL,
+    DELEGATE,
+    PLANNER,
+    Published,
+    PublishedSubagent,
+    as_text,
+    subagent_id,
+)
+from dispatcher.config.role import McpServer, ModelConfig, Price, Role, Subagent
 from dispatcher.config.settings import ModelLimits, PlannerSettings, Settings
 from dispatcher.config.values import EFFORTS
 

@@ -14,8 +14,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dispatcher.config.document import read_bounded, read_document, with_variables
 from dispatcher.config.problems import Model, nearest, plain, unknown, validated
-from dispatcher.config.published import PLANNER, Kind, subagent_id
-from dispatcher.config.role import DEFAULT_MODEL, Command, Subagent
+from dispatcher.config.published import DEFAULT_MODEL, PLANNER, Kind, subagent_id
+from dispatcher.config.role import Command, Subagent
 from dispatcher.config.settings import Settings
 from dispatcher.config.values import Effort, Flag, Name, OptionalKey, ToolNames, real, tool_name
 from dispatcher.errors import ConfigError

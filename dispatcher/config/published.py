@@ -15,6 +15,7 @@ from dispatcher.config.values import Effort
 PLANNER = "@planner"
 DELEGATE = "@delegate"
 BATCH = "@batch"
+DEFAULT_MODEL = "default"
 
 Kind = Literal["agent", "handler", "command"]
 Source = Literal["live", "environment", "file", "preset", "default"]
@@ -29,7 +30,7 @@ class PublishedSubagent(Model):
     id: str
     aliases: tuple[str, ...] = ()  # its other spellings; one that several subagents share is ambiguous
     description: str = ""
-    model: str = "default"
+    model: str = DEFAULT_MODEL
     kind: Kind = "agent"
 
 

@@ -13,11 +13,9 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from dispatcher.config.problems import Model
-from dispatcher.config.published import Kind, Published
+from dispatcher.config.published import DEFAULT_MODEL, Kind, Published
 from dispatcher.config.settings import ModelLimits, Settings
 from dispatcher.config.values import MAX_COST, EffortName, Limit, optional, real
-
-DEFAULT_MODEL = "default"
 
 
 # Neither of these checks repeats the value: it may be a key that was put in the wrong place.

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, from_json, to_json
 
 from dispatcher.errors import InvalidInputError
-from dispatcher.limits import MAX_PROMPT_BYTES
+from dispatcher.limits import MAX_SUBMISSION_BYTES
 from dispatcher.store.keys import Keys
 from dispatcher.store.link import REPLY_SECONDS, Argument, Link
 from dispatcher.store.server import Server
@@ -55,7 +55,7 @@ class Functions:
 def _refuse_huge(name: str, values: Iterable[object]) -> None:
     """The exact limits are the store's. Text that no request could hold is not copied and sent to be told so."""
     for value in values:
-        if isinstance(value, str) and len(value) > 8 * MAX_PROMPT_BYTES:
+        if isinstance(value, str) and len(value) > MAX_SUBMISSION_BYTES:
             raise InvalidInputError(f"{name} has {len(value)} characters, which is far over its limit")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import Field
 
+from dispatcher.client.batches import DEFAULT_CONCURRENCY
 from dispatcher.client.inputs import with_inputs
 from dispatcher.client.tasks import TaskOptions, submission
 from dispatcher.config import DELEGATE, subagent_id
@@ -64,7 +65,7 @@ class OrchestrateArguments(Arguments):
     items: list[Any] = Field(min_length=1, max_length=MAX_ITEMS)
     """Staged pointers, or any JSON values. An object may have `inputs` (paths) and `cwd`."""
     stages: list[Stage] = Field(min_length=1, max_length=MAX_STAGES)
-    max_concurrency: int = Field(4, ge=1, le=MAX_CONCURRENCY, alias="maxConcurrency")
+    max_concurrency: int = Field(DEFAULT_CONCURRENCY, ge=1, le=MAX_CONCURRENCY, alias="maxConcurrency")
 
 
 @tool("dispatch")

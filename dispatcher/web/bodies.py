@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, f
 from dispatcher import paths
 from dispatcher.client.inputs import Source, find_sources
 from dispatcher.errors import InvalidInputError
-from dispatcher.limits import MAX_INPUT_BYTES, MAX_INPUTS, MAX_ITEMS, MAX_PROMPT_BYTES, MIB
+from dispatcher.limits import MAX_INPUT_BYTES, MAX_INPUTS, MAX_ITEMS, MAX_SUBMISSION_BYTES, MIB
 from dispatcher.types import Input
 
 
@@ -73,7 +73,7 @@ class _Work(Body, extra="forbid"):
 
 
 class NewTask(_Work):
-    max_bytes: ClassVar[int] = 8 * MAX_PROMPT_BYTES  # JSON can spell one byte with six
+    max_bytes: ClassVar[int] = MAX_SUBMISSION_BYTES
 
     subagent: str
     prompt: str

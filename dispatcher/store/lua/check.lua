@@ -17,7 +17,7 @@ end
 
 -- A null counts as absent.
 function check.object(text)
-  if type(text) == 'string' and #text > 8 * MAX_PROMPT_BYTES then
+  if type(text) == 'string' and #text > MAX_SUBMISSION_BYTES then
     refuse('INVALID', 'the request is too large: a prompt is at most 1 MiB; send more as inputs')
   end
   local ok, value = pcall(cjson.decode, text)

@@ -1,8 +1,6 @@
 -- Accepting a task. Refusals: INVALID, CONFLICT, NOT_FOUND, CLAIM_LOST, LIMIT, BUDGET_EXCEEDED, QUEUE_FULL,
 -- MISSING_INPUTS (upload them and send the same again), STILL_RUNNING (a batch step's last try has not stopped yet).
 
-local MAX_MS = 1e13
-
 local function optional(checker, ...)
   local extra = { ... }
   return function(name, value) checker(name, value, unpack(extra)) end
