@@ -11,7 +11,7 @@ from pydantic_core import PydanticSerializationError, from_json, to_json
 from dispatcher.errors import InvalidInputError
 from dispatcher.limits import MAX_SUBMISSION_BYTES
 from dispatcher.store.keys import Keys
-from dispatcher.store.link import REPLY_SECONDS, Argument, Link
+from dispatcher.store.link import Argument, Link
 from dispatcher.store.server import Server
 from dispatcher.store.signals import Signals
 from dispatcher.types import Claim
@@ -20,13 +20,11 @@ Parent = str | Claim
 
 
 class Functions:
-    def __init__(
-        self, url: str, namespace: str, *, patience: float | None = None, reply_seconds: float = REPLY_SECONDS
-    ) -> None:
+    def __init__(self, url: str, namespace: str, *, patience: float | None = None) -> None:
         self.url = url
         self.server = Server(url)
         self.keys = Keys(namespace)
-        self.link = Link(self.server, patience, reply_seconds)
+        self.link = Link(self.server, patience)
         self.signals = Signals(self.server, self.keys)
 
     async def connect(self) -> None:

@@ -47,9 +47,9 @@ class _Call:
 class Link:
     """`patience` is how many seconds a command waits for a server that was reached before. None is for ever."""
 
-    def __init__(self, server: Server, patience: float | None, reply_seconds: float = REPLY_SECONDS) -> None:
+    def __init__(self, server: Server, patience: float | None) -> None:
         self.reached = False
-        self.reply_seconds = reply_seconds
+        self.reply_seconds = REPLY_SECONDS
         self._server = server
         self._patience = patience
         self._connection: AbstractConnection | None = None

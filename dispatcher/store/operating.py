@@ -67,12 +67,11 @@ class Operating(Functions):
         limit: int,
         parent: str | None = None,
         nested: bool = False,
-        live_of: str | None = None,
         state: State | None = None,
     ) -> list[Task]:
         """Newest first."""
         found: list[Task] = []
-        ask = {"parent": parent, "nested": nested, "request": live_of, "state": state}
+        ask = {"parent": parent, "nested": nested, "state": state}
         while len(found) < limit:
             reply = await self._call_with("list", {**ask, "limit": limit - len(found)})
             found += map(decode.task, reply["tasks"])
@@ -97,10 +96,6 @@ class Operating(Functions):
 
     async def queue_head(self, model: str, count: int) -> list[str]:
         return list(await self._call("queue", model, count))
-
-    async def requests(self, count: int) -> list[RequestUsage]:
-        """The requests that were active last, without their breakdowns."""
-        return [decode.request_usage(each) for each in await self._call("requests", count)]
 
     async def counters(self) -> list[Counter]:
         fields = dict(await self._call("counters"))

@@ -32,10 +32,10 @@ define('status', READ, function()
   return view
 end)
 
--- Newest first: the tasks of `parent` (a request, or with `nested` a task), the live ones of `request`, or all.
+-- Newest first: the tasks of `parent` (a request, or with `nested` a task), or all.
 -- The reply's `before` continues the list, which may have to go on past an empty page when a `state` is asked for.
 define_json('list', READ, function(a)
-  local index = a.request and key('live', a.request) or a.parent and trees.siblings(a) or key('tasks')
+  local index = a.parent and trees.siblings(a) or key('tasks')
   local count = math.min(a.state and SCANNED_A_CALL or a.limit, SCANNED_A_CALL)
   local entries = call('ZREVRANGEBYSCORE', index, a.before and a.before - 1 or '+inf', '-inf', 'WITHSCORES', 'LIMIT', 0, count)
   local found = {}
@@ -59,13 +59,6 @@ end)
 -- The ids at the head of a model's queue.
 define('queue', READ, function(model, count)
   return call('ZRANGE', key('waiters', model), 0, count - 1)
-end)
-
--- The requests that were active last, with their budgets.
-define('requests', READ, function(count)
-  local found = {}
-  for i, request in ipairs(call('ZREVRANGE', key('requests'), 0, count - 1)) do found[i] = budgets.describe(request) end
-  return found
 end)
 
 -- What the live page shows: a sample of each kind of task, whatever the size of the fleet or of its backlog.

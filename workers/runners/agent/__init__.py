@@ -18,8 +18,6 @@ from workers.runners.agent.models import Models
 from workers.runners.agent.turn import Turn
 from workers.toolbox.toolbox import open_toolbox
 
-__all__ = ["Models", "Runner"]
-
 log = structlog.get_logger()
 
 
