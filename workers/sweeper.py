@@ -36,9 +36,6 @@ class Chores:
         while (await self.store.heartbeat(None, socket.gethostname())).next_check_ms == 0:
             pass
 
-    async def expire_waiters(self) -> None:
-        await self.store.expire_waiters()
-
     async def audit_slots(self) -> None:
         for finding in await self.store.audit(mend=True):
             log.warning("mended", finding=finding)
@@ -51,9 +48,6 @@ class Chores:
         if self.live.settings.supervise_enabled:
             await self.store.supervise()
 
-    async def forget(self) -> None:
-        await self.store.forget()
-
     async def delete_sidecars(self) -> None:
         if self.workspace:
             await delete_orphans(self.store, self.live, self.workspace)
@@ -62,12 +56,12 @@ class Chores:
         """Each chore, and its interval in milliseconds."""
         return {
             self.recover_leases: lambda settings: settings.lease_ms / BEATS_A_LEASE,
-            self.expire_waiters: lambda settings: settings.waiter_sweep_interval_ms,
+            self.store.expire_waiters: lambda settings: settings.waiter_sweep_interval_ms,
             self.audit_slots: lambda settings: settings.global_sweep_interval_ms,
             self.sample_budgets: lambda settings: settings.budget_sample_interval_ms,
             # Redis keeps each parent to the interval; looking more often keeps its notice from being late.
             self.supervise: lambda settings: min(settings.supervise_interval_seconds * 1000 / 20, 30_000),
-            self.forget: lambda settings: settings.global_sweep_interval_ms,
+            self.store.forget: lambda settings: settings.global_sweep_interval_ms,
             self.delete_sidecars: lambda settings: settings.global_sweep_interval_ms,
         }
 
