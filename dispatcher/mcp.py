@@ -20,7 +20,7 @@ from dispatcher.errors import DispatchError
 from dispatcher.limits import PAGE_CHARS
 from dispatcher.tools import reports
 from dispatcher.tools.caller import Caller, first_of
-from dispatcher.tools.roster import DISPATCH_TOOLS, described
+from dispatcher.tools.listing import DISPATCH_TOOLS, described
 from dispatcher.tools.team import limits_line
 from dispatcher.tools.tool import Reply
 

@@ -9,7 +9,7 @@ from mcp import Client
 
 from dispatcher.cli.mcp import mcp
 from dispatcher.mcp import SPARE_SECONDS, Connection, make_server
-from dispatcher.tools.roster import DISPATCH_TOOLS
+from dispatcher.tools.listing import DISPATCH_TOOLS
 from tests.support.stage import Stage
 
 TOOLS = {tool.name: tool for tool in DISPATCH_TOOLS}

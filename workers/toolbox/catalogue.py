@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from dispatcher.config import Role, Settings
-from dispatcher.tools.roster import DISPATCH_TOOLS
+from dispatcher.tools.listing import DISPATCH_TOOLS
 from dispatcher.tools.tool import Tool
 from workers.toolbox.bash import bash
 from workers.toolbox.caller import TaskCaller

@@ -13,7 +13,7 @@ import structlog
 from dispatcher.config import PLANNER, FleetConfig
 from dispatcher.errors import ClaimLostError, TaskFailedError
 from dispatcher.tools import reports
-from dispatcher.tools.roster import BASIC_TOOLS, described
+from dispatcher.tools.listing import BASIC_TOOLS, described
 from dispatcher.tools.team import MEMBER_TOOLS
 from dispatcher.tools.tool import MAX_REPLY_CHARS, Reply, Tool
 from workers import environment
