@@ -92,11 +92,11 @@ end
 function chores.kinds.cancel_unstarted(request, after)
   while spent(request) do
     if chores.tired() then return chores.defer('cancel_unstarted', request, after) end
-    local entry = call('ZRANGEBYSCORE', key('live', request), (after or 0) + 1, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    if not entry[1] then return end
-    local task = tasks.get(entry[1])
+    local id, seq = chores.next_after(key('live', request), after)
+    if not id then return end
+    local task = tasks.get(id)
     if task then budgets.cancel_if_spent(task) end
-    after = tonumber(entry[2])
+    after = seq
   end
 end
 

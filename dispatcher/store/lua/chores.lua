@@ -18,6 +18,12 @@ function chores.defer(kind, argument, cursor)
   end
 end
 
+-- The member of a sorted set that follows a chore's cursor, and its score, which is the next cursor.
+function chores.next_after(zset, cursor)
+  local entry = call('ZRANGEBYSCORE', zset, (cursor or 0) + 1, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+  return entry[1], entry[1] and tonumber(entry[2])
+end
+
 function chores.run()
   while memo.chores[1] and not chores.tired() do
     local chore = table.remove(memo.chores, 1)

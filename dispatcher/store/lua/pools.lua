@@ -22,7 +22,7 @@ function pools.get(model)
   if not pool then
     local used = call('SCARD', key('slots', model))
     local background = used - call('SCARD', key('sync-slots', model))
-    pool = { model = model, limits = config.pools[model] or config.pools['*'], used = used, background = background }
+    pool = { model = model, limits = settings.limits(model), used = used, background = background }
     memo.pools[model] = pool
   end
   return pool

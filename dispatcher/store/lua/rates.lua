@@ -9,13 +9,9 @@ local FIRST_GAP_MS, GAP_FACTOR = 250, 0.75
 -- A worker asks again every second, so a turn that is not asked for in this long has been given up.
 local TURN_MS = 3000
 
-local function limits_of(model)
-  return config.pools[model] or config.pools['*']
-end
-
 -- tokensPerMinute can hold only if a call's output has a bound, and one call should not take the whole minute.
 function rates.output_cap(model, most)
-  local limit = limits_of(model).tokensPerMinute
+  local limit = settings.limits(model).tokensPerMinute
   return limit and math.min(most, math.ceil(limit / 4))
 end
 
@@ -43,7 +39,7 @@ end
 -- Why a call of this size cannot start now, and for how long.
 function rates.delay(task, tokens)
   local model = task.model
-  local pause, limits = records.get('pause', model), limits_of(model)
+  local pause, limits = records.get('pause', model), settings.limits(model)
   if now < (pause.next_at or 0) then return 'provider_pause', pause.next_at - now end
   if not (limits.requestsPerMinute or limits.tokensPerMinute) then return nil end
   forget_old_calls(model)
@@ -57,7 +53,7 @@ function rates.delay(task, tokens)
 end
 
 function rates.record(model, ticket, tokens)
-  local pause, limits = records.get('pause', model), limits_of(model)
+  local pause, limits = records.get('pause', model), settings.limits(model)
   if pause.gap_ms and pause.gap_ms > 1 then
     pause.next_at, pause.gap_ms = now + pause.gap_ms, math.floor(pause.gap_ms * GAP_FACTOR)
   elseif pause.gap_ms then
@@ -73,7 +69,7 @@ end
 
 -- Replaces a call's worst case with what it used.
 function rates.correct(model, ticket, used)
-  local counted = limits_of(model).tokensPerMinute and call('HGET', key('call-tokens', model), ticket)
+  local counted = settings.limits(model).tokensPerMinute and call('HGET', key('call-tokens', model), ticket)
   if not counted then return end
   local tokens = used.input_tokens + used.output_tokens
   call('HSET', key('call-tokens', model), ticket, digits(tokens))

@@ -28,6 +28,10 @@ function settings.load(works_unconfigured)
   end
 end
 
+function settings.limits(model)
+  return config.pools[model] or config.pools['*']
+end
+
 local UNROUTED = {
   ['@planner'] = 'the role has no model, so it cannot plan: give it one, or pass --model',
   ['@delegate'] = 'an unnamed subagent needs the settings workerProvider and workerModel',

@@ -130,11 +130,11 @@ end
 -- Goes through the team's live tasks, and cancels those that are dismissed.
 function chores.kinds.dismiss(name, after)
   while not chores.tired() do
-    local entry = call('ZRANGEBYSCORE', key('team-live', name), (after or 0) + 1, '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    if not entry[1] then return end
-    local task = tasks.get(entry[1])
+    local id, seq = chores.next_after(key('team-live', name), after)
+    if not id then return end
+    local task = tasks.get(id)
     if task then cancel_if_dismissed(task) end
-    after = tonumber(entry[2])
+    after = seq
   end
   chores.defer('dismiss', name, after)
 end
