@@ -1,4 +1,5 @@
--- The global sweep: checks slot holders against their tasks. Each finding is a line of text; with `mend`, it is put right.
+-- The global sweep: checks slot holders against their tasks. Each finding is a line of text, and with
+-- `mend` it is put right.
 
 local HOLDERS_A_CALL, HOLDERS_RECOUNTED = 50, 2000
 
@@ -31,7 +32,9 @@ local function examine(model, id)
   local is_stuck, limit = stuck(task)
   if not is_stuck then return nil end
   return 'has made no progress, and its worker has not stopped it', function()
-    if tasks.live(task) then exits.finish(task, 'timeout', 'stale', 'it made no progress for ' .. digits(limit) .. ' ms') end
+    if tasks.live(task) then
+      exits.finish(task, 'timeout', 'stale', 'it made no progress for ' .. digits(limit) .. ' ms')
+    end
     leases.take_back(task, true)
   end
 end
@@ -50,7 +53,11 @@ local function recount(model, mend, findings)
       findings[#findings + 1] = 'parent ' .. quote(owner) .. ' is counted ' .. count .. ' times on ' .. model
         .. ', and holds ' .. (counted[owner] or 0) .. ' slots'
       if mend then
-        if counted[owner] then call('HSET', key('parents', model), owner, counted[owner]) else call('HDEL', key('parents', model), owner) end
+        if counted[owner] then
+          call('HSET', key('parents', model), owner, counted[owner])
+        else
+          call('HDEL', key('parents', model), owner)
+        end
         pools.index(model, owner)
       end
     end

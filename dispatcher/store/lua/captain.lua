@@ -107,7 +107,9 @@ end
 define_json('team_create', NEW, function(a)
   check.id('parent', a.parent)
   local team, caller = find_team(a)
-  if not team and teams.get(a.team) then refuse('CONFLICT', 'the team name ' .. quote(a.team) .. ' is taken: choose another') end
+  if not team and teams.get(a.team) then
+    refuse('CONFLICT', 'the team name ' .. quote(a.team) .. ' is taken: choose another')
+  end
   if team then refuse_member(team, caller) end
   local place = trees.place(a.parent, a.token)
   local members = newcomers(a.team, place.request, a.members or {})

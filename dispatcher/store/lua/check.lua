@@ -21,7 +21,9 @@ function check.object(text)
     refuse('INVALID', 'the request is too large: a prompt is at most 1 MiB; send more as inputs')
   end
   local ok, value = pcall(cjson.decode, text)
-  if not ok or type(value) ~= 'table' or value[1] ~= nil then refuse('INVALID', 'the argument must be a JSON object') end
+  if not ok or type(value) ~= 'table' or value[1] ~= nil then
+    refuse('INVALID', 'the argument must be a JSON object')
+  end
   for field, item in pairs(value) do
     if item == cjson.null then value[field] = nil end
   end

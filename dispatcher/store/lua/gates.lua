@@ -80,7 +80,8 @@ function chores.kinds.tell_dependants(id)
       task.blockers = plus(task.blockers, -1)
       gates.admit(task)
     else
-      exits.finish(task, 'cancelled', 'dependency_failed', 'its dependency ' .. quote(id) .. ' ended as ' .. dependency.state)
+      local why = 'its dependency ' .. quote(id) .. ' ended as ' .. dependency.state
+      exits.finish(task, 'cancelled', 'dependency_failed', why)
     end
   end
   chores.defer('tell_dependants', id)

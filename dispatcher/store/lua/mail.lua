@@ -31,7 +31,8 @@ end
 -- It names the session where it can, since the session's own id may by now be that of an unrelated task.
 local function wake(source, last, text, id, place)
   local task = tasks.create({
-    task_id = id, subagent = source.subagent, session = (last or source).id, prompt = text, cwd = folder_for(last, place),
+    task_id = id, subagent = source.subagent, session = (last or source).id, prompt = text,
+    cwd = folder_for(last, place),
     description = source.member and 'message' or last.description, timeout_ms = last and last.timeout_ms,
     waiter_ttl_ms = source.member and MAX_MS or nil, -- a member's message waits for as long as it takes
   }, place)
@@ -50,7 +51,8 @@ end
 function mail.remember(a, act)
   check.id('message id', a.id)
   local sender = a.token and tasks.need_claim(a.parent, a.token)
-  local print = redis.sha1hex(cjson.encode({ a.to or '', a.team or '', a.member or '', a.text or '' })):sub(1, PRINT_CHARS)
+  local content = cjson.encode({ a.to or '', a.team or '', a.member or '', a.text or '' })
+  local print = redis.sha1hex(content):sub(1, PRINT_CHARS)
   local known
   if sender then known = call('HGET', key('sent-by', sender.id), a.id) else known = call('GET', key('sent', a.id)) end
   if known then
@@ -117,7 +119,9 @@ end
 -- Sees to what an ended task has left unread, which includes the message that woke it if it never started.
 function mail.close(task)
   notices.pass_on_undelivered(task)
-  if task.is_message and not task.started_at then report_undelivered(task, tasks.payload(task, 'prompt') or task.prompt) end
+  if task.is_message and not task.started_at then
+    report_undelivered(task, tasks.payload(task, 'prompt') or task.prompt)
+  end
   local unread = task.has_mail and call('LRANGE', key('mailbox', task.id), task.mail_read or 0, -1) or {}
   if task.has_mail or task.has_notices or task.has_sent then
     call('UNLINK', key('mailbox', task.id), key('task-inbox', task.id), key('sent-by', task.id))

@@ -83,9 +83,12 @@ local function supervised(task)
 end
 
 local function is_due(task, interval)
-  if not tasks.live(task) or not task.token or tasks.is_batch(task) or now - task.started_at < interval then return false end
+  if not tasks.live(task) or not task.token or tasks.is_batch(task) or now - task.started_at < interval then
+    return false
+  end
   local most = config.superviseMaxNoticesPerChild
-  return (most == 0 or (task.reports or 0) < most) and (config.superviseNotifyOnNoProgress or task.activity ~= task.supervised)
+  return (most == 0 or (task.reports or 0) < most)
+    and (config.superviseNotifyOnNoProgress or task.activity ~= task.supervised)
 end
 
 -- Of the given running tasks, those that are due a report, as supervisor -> ids.

@@ -64,7 +64,11 @@ function pools.index(model, owner)
   local count = rank and active(model, owner)
   local ready = rank and count < pools.get(model).limits.maxActivePerParent
   if ready then call('ZADD', key('ready', model), rank, owner) else call('ZREM', key('ready', model), owner) end
-  if rank and not ready then call('ZADD', key('capped', model), count, owner) else call('ZREM', key('capped', model), owner) end
+  if rank and not ready then
+    call('ZADD', key('capped', model), count, owner)
+  else
+    call('ZREM', key('capped', model), owner)
+  end
 end
 
 -- Refuses a background task that can neither start nor wait. A batch fills at most half of the queue, so that other
@@ -83,7 +87,8 @@ function pools.check_room(model, owner, for_batch)
   end
   local depth = pools.depth(model)
   if not for_batch then telemetry.count('refused', model, 'queue_full') end
-  refuse('QUEUE_FULL', 'the queue of ' .. model .. ' is full: ' .. depth .. ' waiting, and maxQueueDepth is ' .. digits(limit), {
+  local why = 'the queue of ' .. model .. ' is full: ' .. depth .. ' waiting, and maxQueueDepth is ' .. digits(limit)
+  refuse('QUEUE_FULL', why, {
     model = model, depth = depth, limit = limit, slot_free = slot_free(pool), retry_after = config.retryAfterMs,
     max_delay = config.backpressureMaxDelayMs, max_retries = config.backpressureMaxRetries,
   })

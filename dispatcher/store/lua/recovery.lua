@@ -16,7 +16,11 @@ local function evict(worker, uses_attempt)
       return true
     end
     local task = tasks.get(id)
-    if task and task.worker == worker then leases.take_back(task, uses_attempt) else call('SREM', key('held', worker), id) end
+    if task and task.worker == worker then
+      leases.take_back(task, uses_attempt)
+    else
+      call('SREM', key('held', worker), id)
+    end
   end
   return false
 end

@@ -10,7 +10,8 @@ local function tightest(accounts, amount)
   local of_request = budgets.left('request', accounts.request, amount)
   local of_session = budgets.left('session', accounts.session, amount)
   local scope = of_session < of_request and 'session' or 'request'
-  return math.min(of_request, of_session), function(needed) return budgets.explain(scope, accounts[scope], amount, needed) end
+  local function explain(needed) return budgets.explain(scope, accounts[scope], amount, needed) end
+  return math.min(of_request, of_session), explain
 end
 
 local function exceed(task, message)
@@ -44,7 +45,8 @@ local function size_call(task, accounts, ask)
   if output_left < 1 then exceed(task, explain_output(1)) end
   if cap and cap > output_left then cap, shrunk_by = output_left, explain_output() end
   if price(ask.bound_cost, cap or 0) > cost_left then
-    local input = price(ask.bound_cost, math.min(cap, USEFUL_OUTPUT)) <= cost_left and ask.bound_cost or ask.estimate_cost
+    local bound_fits = price(ask.bound_cost, math.min(cap, USEFUL_OUTPUT)) <= cost_left
+    local input = bound_fits and ask.bound_cost or ask.estimate_cost
     if price(input, 1) > cost_left then exceed(task, explain_cost(price(input, 1))) end
     if price(input, cap) > cost_left then
       cap, shrunk_by = math.max(math.floor((cost_left - price(input, 0)) / ask.output_price), 1), explain_cost()
@@ -56,7 +58,9 @@ local function size_call(task, accounts, ask)
   for _, amount in ipairs(AMOUNTS) do
     worst[amount] = math.min(worst[amount], budgets.left('request', accounts.request, amount))
   end
-  local estimate = { input_tokens = ask.input_estimate, output_tokens = cap or 0, cost = price(ask.estimate_cost, cap or 0) }
+  local estimate = {
+    input_tokens = ask.input_estimate, output_tokens = cap or 0, cost = price(ask.estimate_cost, cap or 0),
+  }
   return { reserved = worst, estimate = estimate, max_output = cap, shrunk_by = shrunk_by }
 end
 
@@ -74,7 +78,9 @@ local function others_in_the_way(task, ledger, reserved)
   local oldest, seq = first(key('budget-line', task.request))
   if oldest and tonumber(seq) < task.seq then return true end
   for _, amount in ipairs(AMOUNTS) do
-    if reserved[amount] + (ledger['reserved_' .. amount] or 0) > budgets.left('request', ledger, amount) then return true end
+    if reserved[amount] + (ledger['reserved_' .. amount] or 0) > budgets.left('request', ledger, amount) then
+      return true
+    end
   end
   return false
 end

@@ -96,6 +96,6 @@ end
 
 -- Deletes some of what is due, and says whether there may be more. Requests go first, as their teams keep tasks.
 define('forget', ACCEPTED, function()
-  return retire_requests() or retire_due('read', config.resultRetentionMs) or retire_due('unread', config.unreadRetentionMs)
-    or retire_due('kept', 0) or blobs.sweep()
+  return retire_requests() or retire_due('read', config.resultRetentionMs)
+    or retire_due('unread', config.unreadRetentionMs) or retire_due('kept', 0) or blobs.sweep()
 end)

@@ -43,7 +43,8 @@ function sessions.source(id, subagent, place)
     refuse('INVALID', 'session ' .. quote(id) .. ' belongs to subagent ' .. quote(source.subagent or 'none yet'))
   end
   if source.member and source.request ~= place.request then
-    refuse('INVALID', 'session ' .. quote(id) .. ' is that of a team member, which works only for ' .. quote(source.request))
+    refuse('INVALID', 'session ' .. quote(id) .. ' is that of a team member, which works only for '
+      .. quote(source.request))
   end
   if trees.has_live_ancestor(place, function(ancestor) return sessions.id(ancestor) == source.id end) then
     refuse('INVALID', 'session ' .. quote(id) .. ' is that of a live ancestor, which could be waiting for this task')

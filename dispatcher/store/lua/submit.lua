@@ -75,7 +75,9 @@ function tasks.create(a, place, team)
   budgets.check_room(place.request, starts_session and 1 or 0)
   local sync = a.sync and not place.nested
   held = held or team or (source and (source.team or sessions.busy(source)))
-  if route.model and not held and not sync then pools.check_room(route.model, place.owner or place.parent, place.batch) end
+  if route.model and not held and not sync then
+    pools.check_room(route.model, place.owner or place.parent, place.batch)
+  end
   blobs.need(a.inputs or {})
 
   local seq = next_number()

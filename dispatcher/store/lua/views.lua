@@ -37,7 +37,8 @@ end)
 define_json('list', READ, function(a)
   local index = a.parent and trees.siblings(a) or key('tasks')
   local count = math.min(a.state and SCANNED_A_CALL or a.limit, SCANNED_A_CALL)
-  local entries = call('ZREVRANGEBYSCORE', index, a.before and a.before - 1 or '+inf', '-inf', 'WITHSCORES', 'LIMIT', 0, count)
+  local newest = a.before and a.before - 1 or '+inf'
+  local entries = call('ZREVRANGEBYSCORE', index, newest, '-inf', 'WITHSCORES', 'LIMIT', 0, count)
   local found = {}
   for i = 1, #entries, 2 do
     local task = (not a.state or call('HGET', key('task', entries[i]), 'state') == a.state) and tasks.get(entries[i])
