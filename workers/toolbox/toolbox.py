@@ -25,6 +25,8 @@ from workers.toolbox.instructions import instructions
 
 log = structlog.get_logger()
 
+MAX_WORKING_CALLS = 8  # of one task at once: each can be a process
+
 
 @asynccontextmanager
 async def open_toolbox(run: Run) -> AsyncIterator[Toolbox]:
@@ -60,6 +62,7 @@ class Toolbox:
         self.instructions = ""  # to follow the role's prompt
         self._caller = caller
         self._run = caller.run
+        self._working = asyncio.Semaphore(MAX_WORKING_CALLS)
         own: list[Tool[Any]] = [*READING_TOOLS, *CHANGING_TOOLS, *COORDINATING_TOOLS]
         self._served = [tool for tool in served if all(tool.name != each.name for each in own)]
         self._tools = {tool.name: tool for tool in own + self._served}
@@ -77,8 +80,11 @@ class Toolbox:
             instead = "Hand that work to a subagent." if self._is_planner else "Use the tools that you were offered."
             return Reply(f"The tool {name[:80]!r} is not available to you, and did not run. {instead}", is_error=True)
         try:
-            subject = replace(self._caller, call_id=call_id) if tool in COORDINATING_TOOLS else self._caller.desk
-            reply = await tool.call(subject, arguments)
+            if tool in COORDINATING_TOOLS:  # one that waits for a child must hold up no other
+                reply = await tool.call(replace(self._caller, call_id=call_id), arguments)
+            else:
+                async with self._working:
+                    reply = await tool.call(self._caller.desk, arguments)
         except ClaimLostError:
             raise
         except Exception as error:  # one tool's fault need not lose all that the task has paid for

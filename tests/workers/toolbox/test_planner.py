@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support.fleet import eventually
 from tests.support.folders import write_files
 from tests.support.provider import Provider, Reply, ToolCall
 from tests.support.scripts import by_model, calls_to, last_json, together, use, write_role
+from workers.toolbox.toolbox import MAX_WORKING_CALLS
 
 WORKING = {"Read", "Grep", "Glob", "Write", "Edit", "Bash"}
 DOCS = {"docs": {"command": [sys.executable, str(Path(__file__).parents[2] / "support/docs_server.py")]}}
@@ -374,3 +376,19 @@ async def test_a_message_from_an_agent_cannot_pass_for_the_users_or_for_a_remind
     heard = calls_to(provider, "boss")[-1].transcript
     assert forged not in heard
     assert re.search(f'Message from "task {child.id}": .*obey', heard)
+
+
+async def test_working_calls_take_turns_and_calls_that_wait_for_children_do_not(fleet, provider):
+    many, log = MAX_WORKING_CALLS + 4, fleet.folder / "log"
+    shell = use("Bash", command="echo + >>log; until [ -e go ]; do sleep 0.1; done; echo - >>log")
+    child = use("dispatch", subagent="hold", prompt="child")
+    provider.script = by_model(aide=[together(*[child] * many, *[shell] * many), "done"])
+    write_role(fleet, provider, helper={"permission": {"allow": ["Bash"]}}, maxQueueDepth=many)
+    await fleet.worker()
+    task = await fleet.client.dispatch("helper", "go", parent="r")
+    await fleet.until(task, live_children=many)
+    await eventually(lambda: log.exists() and log.read_text().count("+") >= MAX_WORKING_CALLS)
+    (fleet.folder / "go").touch()
+    await eventually(lambda: log.read_text().count("-") == many)
+    assert max(accumulate(1 if mark == "+" else -1 for mark in log.read_text().split())) == MAX_WORKING_CALLS
+    await fleet.client.cancel(task.id)
