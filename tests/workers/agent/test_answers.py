@@ -194,3 +194,20 @@ async def test_a_task_runs_as_a_job_of_an_arq_worker(fleet, serve, monkeypatch):
     monkeypatch.setattr(arq.Worker, "run_job", watched)
     await serve()
     assert ((await outcome(fleet))[1], len(jobs)) == ("ok", 1)
+
+
+async def test_the_output_limit_covers_all_that_one_call_streams(fleet, provider, serve, key, monkeypatch):
+    monkeypatch.setattr("workers.runners.agent.calls.MAX_OUTPUT_BYTES", 1000)
+    await serve(key)
+    part = "é" * 300
+    for reply in (
+        Reply("hi", thinking=part * 2),
+        Reply(tool_calls=[ToolCall("Glob", {"pattern": "x" * 600})] * 2),
+        Reply(part, thinking=part, chunks=5),
+    ):
+        provider.script = lambda call, reply=reply: "done" if call.step else reply
+        task, text = await outcome(fleet)
+        assert task.error.code == "output_too_large"
+        assert reply.text.startswith(text) and task.usage.output_tokens > 0
+    provider.script = lambda call: Reply("ok", [] if call.step else [ToolCall("Glob", {"pattern": "x"})], part)
+    assert (await outcome(fleet))[0].state == "completed"

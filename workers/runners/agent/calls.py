@@ -10,10 +10,19 @@ from math import ceil
 import structlog
 from pydantic_ai.direct import model_request_stream
 from pydantic_ai.exceptions import ModelAPIError, ModelConnectionError, UserError
-from pydantic_ai.messages import ModelMessage, ModelResponse, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelResponse,
+    ModelResponseStreamEvent,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+)
 from pydantic_ai.models import ModelRequestParameters, StreamedResponse
 
 from dispatcher.errors import BudgetExceededError, TaskFailedError
+from dispatcher.limits import MAX_OUTPUT_BYTES, MIB
 from dispatcher.store.working import Ask, Grant, Spend
 from dispatcher.text import one_line
 from workers.prices import MILLION
@@ -31,6 +40,9 @@ FIRST_BACKOFF_MS = 500
 MAX_PAUSE_MS = 3_600_000  # a longer Retry-After is tested again after this
 MIN_OUTPUT_CAP = 16  # OpenAI's newest models refuse a lower one
 _DETAIL_CHARS = 500
+# Where a part of any kind, or an addition to one, has what the model wrote.
+_PART_FIELDS = ("content", "signature", "tool_name", "args")
+_DELTA_FIELDS = tuple(f"{name}_delta" for name in _PART_FIELDS)
 
 
 class ModelCall:
@@ -80,7 +92,7 @@ class ModelCall:
 
     async def _read(self, cap: int | None) -> ModelResponse:
         run, endpoint = self._run, self._endpoint
-        self._stream = None
+        self._stream, streamed = None, 0
         # Writing to a cache costs extra, which pays off only in a conversation that goes on.
         settings = endpoint.settings(run.subagent, cap, cache=len(self._messages) > 1)
         async with model_request_stream(
@@ -94,6 +106,10 @@ class ModelCall:
                     self._write(("\n\n" if run.output.text() else "") + event.part.content)
                 else:
                     run.progress()
+                streamed += _new_bytes(event)
+                if streamed > MAX_OUTPUT_BYTES:
+                    size = f"{MAX_OUTPUT_BYTES // MIB} MiB"
+                    raise TaskFailedError(f"one answer's text, thinking and calls passed {size}", "output_too_large")
         response = stream.get()
         # A proxy can end a stream early and cleanly, which pydantic-ai takes for the end of the answer.
         has_end = "finish_reason" in (response.provider_details or {}) or response.usage.output_tokens
@@ -148,3 +164,12 @@ class ModelCall:
         if pause_ms is None:  # the next reservation waits out a pause
             with run.waiting():
                 await asyncio.sleep(wait_ms / 1000)
+
+
+def _new_bytes(event: ModelResponseStreamEvent) -> int:
+    values: list[object] = []
+    if isinstance(event, PartStartEvent):
+        values = [getattr(event.part, name, None) for name in _PART_FIELDS]
+    elif isinstance(event, PartDeltaEvent):
+        values = [getattr(event.delta, name, None) for name in _DELTA_FIELDS]
+    return sum(len(str(value).encode(errors="replace")) for value in values if value)
