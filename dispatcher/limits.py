@@ -6,6 +6,7 @@ MIB = 1024 * KIB
 MAX_PROMPT_BYTES = MIB
 MAX_SUBMISSION_BYTES = 8 * MAX_PROMPT_BYTES  # as JSON, which can spell one byte with six
 MAX_INPUT_BYTES = 32 * MIB
+MAX_TOOL_FILES_BYTES = 256 * MIB  # of all the files that one tool call stores
 MAX_OUTPUT_BYTES = 32 * MIB
 MAX_ROLE_BYTES = MIB
 MAX_MESSAGE_BYTES = 64 * KIB

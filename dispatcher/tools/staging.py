@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Sequence
 from itertools import groupby
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from pydantic import Field
@@ -15,13 +15,34 @@ from pydantic import Field
 from dispatcher import paths
 from dispatcher.client.inputs import Source, find_sources
 from dispatcher.errors import InvalidInputError
-from dispatcher.limits import MAX_INPUTS
+from dispatcher.limits import MAX_INPUTS, MAX_TOOL_FILES_BYTES, MIB
 from dispatcher.tools.caller import Caller
 from dispatcher.tools.tool import Arguments, as_json, tool
 from dispatcher.types import Input
 
 MAX_POINTERS = 200  # as many as fit in one reply
 _PREFIX = "staged:"
+
+
+class Files:
+    """The files that one tool call is to store. A wide glob must not fill Redis."""
+
+    def __init__(self) -> None:
+        self._seen: set[Path] = set()
+        self._bytes = 0
+
+    def admit(self, root: Path, path: str) -> Path:
+        """The file's real location, if there is room for it. It is not read."""
+        file = paths.resolve_file(root, path)
+        if file not in self._seen:
+            self._seen.add(file)
+            self._bytes += file.stat().st_size
+        if self._bytes > MAX_TOOL_FILES_BYTES:
+            raise InvalidInputError(
+                f"With {path!r} the files pass {MAX_TOOL_FILES_BYTES // MIB} MiB, the most that one call stores. "
+                "Nothing was stored. Name fewer files."
+            )
+        return file
 
 
 class StageArguments(Arguments):
@@ -41,7 +62,8 @@ async def stage_inputs(caller: Caller, args: StageArguments) -> str:
     and items. Returns a pointer for each batch: pass them as orchestrate's items, or in dispatch's inputs."""
     batches, count = await asyncio.to_thread(_cut, caller, args)
     pointers = []
-    for batch in batches:
+    # Every batch is checked before the first is stored.
+    for batch in [await asyncio.to_thread(find_sources, batch) for batch in batches]:
         inputs = await caller.client.stage(batch)
         manifest = as_json([[each.name, each.digest] for each in inputs]).encode()
         pointers.append(_PREFIX + await caller.client.store.stage(manifest, [each.digest for each in inputs]))
@@ -52,8 +74,12 @@ def is_pointer(value: object) -> bool:
     return isinstance(value, str) and value.startswith(_PREFIX)
 
 
-async def sources(caller: Caller, given: Sequence[Any] | None) -> list[Source]:
-    """The inputs that a model gave: text is a pointer or a path, and any other JSON value is the content itself."""
+async def sources(caller: Caller, given: Sequence[Any] | None, files: Files | None = None) -> list[Source]:
+    """The inputs that a model gave: text is a pointer or a path, and any other JSON value is the content itself.
+
+    A call that has several lists of inputs gives the same `files` for each.
+    """
+    files = files or Files()
     if len(given or ()) > MAX_INPUTS:
         raise InvalidInputError(f"A task takes at most {MAX_INPUTS} inputs. Use stage_inputs and orchestrate.")
     found: list[Source] = []
@@ -62,7 +88,7 @@ async def sources(caller: Caller, given: Sequence[Any] | None) -> list[Source]:
             found += [Source(each, None) for each in await _staged(caller, value)]
         elif isinstance(value, str):
             root, path = caller.locate(value)
-            found += await asyncio.to_thread(find_sources, {str(PurePosixPath(path)): paths.resolve_file(root, path)})
+            found += await asyncio.to_thread(find_sources, {str(PurePosixPath(path)): files.admit(root, path)})
         else:
             found += find_sources({f"input-{number}.json": value})
     return found
@@ -90,7 +116,8 @@ def _cut(caller: Caller, args: StageArguments) -> tuple[list[dict[str, Any]], in
             raise InvalidInputError(f"No file matches {args.glob!r}.")
         groups = _by_folder(names, min(args.batch_size, MAX_INPUTS))
         _refuse_too_many(len(groups))
-        return [{name: paths.resolve_file(root, name) for name in group} for group in groups], len(names)
+        files = Files()
+        return [{name: files.admit(root, name) for name in group} for group in groups], len(names)
     entries, size = args.items or _read_list(caller, args.json_file or ""), args.batch_size
     starts = range(0, len(entries), size)
     _refuse_too_many(len(starts))

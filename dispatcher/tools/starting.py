@@ -114,8 +114,9 @@ async def orchestrate(caller: Caller, args: OrchestrateArguments) -> Reply:
         stage.model_dump(by_alias=True) | {"subagent": stage.subagent and _named(stage.subagent)}
         for stage in args.stages
     ]
+    files = staging.Files()
     task = await caller.client.start_batch(
-        [await _item(caller, given) for given in args.items],
+        [await _item(caller, given, files) for given in args.items],
         stages,
         parent=caller.parent,
         max_concurrency=args.max_concurrency,
@@ -158,7 +159,7 @@ def _batch_id(call: str, unfinished: list[str], digest: str) -> str:
     return next((each for each in unfinished if each.startswith(digest[:10])), digest[:10] + call)
 
 
-async def _item(caller: Caller, given: Any) -> Item:
+async def _item(caller: Caller, given: Any, files: staging.Files) -> Item:
     if staging.is_pointer(given):
         sources = await staging.sources(caller, [given])
         return Item({"files": [source.pointer.name for source in sources]}, sources)
@@ -168,4 +169,4 @@ async def _item(caller: Caller, given: Any) -> Item:
     if item.inputs is None:
         return item
     inputs = item.inputs if isinstance(item.inputs, list) else [item.inputs]
-    return replace(item, inputs=await staging.sources(caller, inputs))
+    return replace(item, inputs=await staging.sources(caller, inputs, files))

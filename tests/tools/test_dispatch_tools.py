@@ -101,3 +101,22 @@ async def test_a_call_that_redis_does_not_answer_still_ends_in_time(stage, monke
     async with Client(server) as host:
         reply = await host.call_tool("dispatch_wait", {})
     assert reply.is_error and "did not answer in time" in reply.content[0].text
+
+
+async def test_files_past_the_total_of_one_call_are_refused_before_any_is_stored(stage, call, monkeypatch):
+    monkeypatch.setattr("dispatcher.tools.staging.MAX_TOOL_FILES_BYTES", 20)
+    monkeypatch.setattr("dispatcher.client.inputs.MAX_INPUT_BYTES", 10)
+    for name, size in {"a": 10, "b": 10, "c": 1, "d": 11}.items():
+        (stage.folder / "part" / name).write_text(name * size)
+    stages = [{"name": "s"}]
+    with monkeypatch.context() as patch:
+        patch.setattr(stage.client.store, "stage", lambda *_: pytest.fail("something was stored"))
+        for tool, arguments in {
+            "stage_inputs": {"glob": "[abc]", "batch_size": 1},
+            "dispatch": {"subagent": "a", "prompt": "p", "inputs": list("abc")},
+            "orchestrate": {"items": [{"inputs": [name]} for name in "abc"], "stages": stages},
+        }.items():
+            assert "With 'c' the files pass" in await call(tool, **arguments, fails=True)
+        assert "has 11 bytes" in await call("stage_inputs", glob="[cd]", batch_size=1, fails=True)
+    assert (await call("stage_inputs", glob="[ab]"))["files"] == 2
+    assert (await call("orchestrate", items=[{"inputs": ["a", "b"]}] * 3, stages=stages))["items"] == 3
