@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from urllib.parse import unquote
 
 from dispatcher.config import Role
 
@@ -12,6 +13,11 @@ _REDIS_VALUE = re.compile(r"\b(redis|valkey)s?(\+\w+)?://", re.IGNORECASE)
 _SECRET_NAME = re.compile(
     r"((^|_)(KEYS?|PASS)|_PWD)_?\d*$|((^|_)(API_?KEYS?|TOKEN|SECRET|CREDENTIALS?)|PASS(WORD|WD|PHRASE))(_|\d*$)",
     re.IGNORECASE,
+)
+# Each finds a password with its label, and the password alone. People leave / and @ unescaped; a port is no password.
+_URL_PASSWORDS = (
+    re.compile(r"://([^\s/:\[]*:(?!\d+[/,;?])([^\s@]+(?:@[^\s/@]*)*))@"),
+    re.compile(r"[?&;](password=([^\s&;]+))", re.IGNORECASE),
 )
 _SHORTEST_KEY = 8  # hiding a shorter value would garble ordinary text
 
@@ -22,14 +28,24 @@ def for_command() -> dict[str, str]:
 
 
 def for_bash(role: Role) -> dict[str, str]:
-    """Less still: no key, and no provider's address, which may hold one."""
-    env = for_command()
+    """Less still: no key, no URL with a password, and no provider's address, which may hold a key."""
+    env = {name: value for name, value in for_command().items() if not _url_passwords(value)}
     return {name: env[name] for name in env if not _is_key(name, role) and not name.upper().endswith("_BASE_URL")}
 
 
 def keys(role: Role) -> list[str]:
-    """The values to keep out of what a program says in an error."""
-    return [value for name, value in os.environ.items() if len(value) >= _SHORTEST_KEY and _is_key(name, role)]
+    """The values to keep out of what a program says in an error. The longest go first, as one may hold another."""
+    found = {value for name, value in os.environ.items() if len(value) >= _SHORTEST_KEY and _is_key(name, role)}
+    for value in os.environ.values():
+        for labelled, password in _url_passwords(value):
+            found.add(password if len(password) >= _SHORTEST_KEY else labelled)
+            if len(decoded := unquote(password)) >= _SHORTEST_KEY:
+                found.add(decoded)
+    return sorted(found, key=len, reverse=True)
+
+
+def _url_passwords(value: str) -> list[tuple[str, str]]:
+    return [found for pattern in _URL_PASSWORDS for found in pattern.findall(value)]
 
 
 def _opens_the_fleet(name: str, value: str) -> bool:

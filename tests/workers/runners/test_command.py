@@ -95,3 +95,10 @@ async def test_usage_lines_are_charged_once_and_stop_a_command_that_is_over_its_
     task = await ended(fleet, append('{"cost": 2}\\n') + "sleep 600")
     assert task.error.code == "budget_exceeded"
     assert (await fleet.client.usage("r")).cost == 2.5
+
+
+async def test_an_error_hides_the_passwords_in_urls(fleet):
+    fleet.role([SHELL])
+    await fleet.worker(env={"DATABASE_URL": "postgres://app:very%2Fsecret@db/app", "BROKER": "amqp://app:pw@mq"})
+    task = await ended(fleet, "echo $DATABASE_URL very/secret $BROKER pwd >&2; exit 1")
+    assert task.error.message.endswith(": postgres://app:[hidden]@db/app [hidden] amqp://[hidden]@mq pwd")

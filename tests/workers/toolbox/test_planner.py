@@ -356,6 +356,10 @@ async def test_bash_gets_no_password_however_its_variable_is_spelt(fleet, provid
     write_role(fleet, provider, helper={"permission": {"allow": ["Bash"]}})
     secrets = dict.fromkeys(["PGPASSWORD", "MYSQL_PWD", "DB_PASS", "OPENAI_API_KEYS", "OPENAI_KEY_2"], "hush")
     plain = {"TOKENIZERS_PARALLELISM": "shown", "MAX_TOKENS": "shown", "KEYBOARD": "shown", "BYPASS": "shown"}
+    urls = ["postgres://app:pw@db/app", "amqp://me@corp:a/b@c@mq", "jdbc:mysql://db/app?user=app&password=pw"]
+    secrets |= {f"SERVICE_{number}": f"hush+{url}" for number, url in enumerate(urls)}
+    urls = ["http://proxy:3128", "http://me@proxy:3128", "http://[::1]:3128/@a", "https://host:8443/@scope"]
+    plain |= {f"PROXY_{number}": f"shown+{url}" for number, url in enumerate(urls)}
     await fleet.worker(env=secrets | plain)
     seen = await fleet.client.run("helper", "go", parent="r")
     assert re.findall(r"(\w+)=hush", seen) == []
