@@ -5,6 +5,8 @@ from __future__ import annotations
 import asyncio
 import os
 import sys
+import termios
+from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -19,8 +21,9 @@ from dispatcher.cli.producer import Cwd, Inputs, Parent, Session, read_text
 from dispatcher.cli.wording import dollars
 from dispatcher.client.tasks import new_id
 from dispatcher.config import PLANNER
-from dispatcher.errors import DispatchError
+from dispatcher.errors import DispatchError, UnavailableError
 from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_PROMPT_BYTES
+from dispatcher.notices import Notice
 from dispatcher.text import printable
 from dispatcher.types import Task
 
@@ -29,6 +32,9 @@ if TYPE_CHECKING:
 
 NOBODY_THERE = "Nobody is here to answer. Go on with your best judgement, and say what you assumed."
 _GIVE_UP_SECONDS = 5
+_LOOK_SECONDS = 0.5
+
+_Questions = asyncio.Queue[tuple[Notice[Awaitable[None]], int]]  # each with the planner's step that asked it
 
 
 @command
@@ -56,7 +62,9 @@ async def ask(
                 PLANNER, goal, parent=request, task_id=task_id, inputs=inputs, session=session, cwd=cwd
             )
             async with TreeView(client, task_id) as view:
-                await first_of(client.wait(task_id), view.follow(), _answer(client, task, view), seconds=None)
+                questions = _Questions()
+                dialogue = _listen(client, task, questions), _answer(client, task, questions, view)
+                await first_of(client.wait(task_id), view.follow(), *dialogue, seconds=None)
         except BaseException:  # nobody would be left to read the report
             with suppress(DispatchError, TimeoutError):
                 async with asyncio.timeout(_GIVE_UP_SECONDS):
@@ -78,22 +86,52 @@ async def _report(client: Dispatcher, task: Task, options: Options) -> None:
         print_result(result)
 
 
-async def _answer(client: Dispatcher, planner: Task, view: TreeView) -> None:
-    """Answers the planner's questions, one at a time, for as long as it runs."""
+async def _listen(client: Dispatcher, planner: Task, questions: _Questions) -> None:
     async for notice in client.notifications(planner.request):
         if notice.kind == "question" and notice.task_id == planner.id:
-            with view.paused():
-                print(f"\n{printable(notice.message or '')}", file=sys.stderr)
-                answer = await _typed_line() if sys.stdin and sys.stdin.isatty() else None
-                if not answer:
-                    note("(No answer: the planner is told to use its judgement.)")
-            if not (await client.get(planner.id)).ended:  # or the answer would wake it
-                await client.send(planner.id, answer or NOBODY_THERE)
-            await notice.ack()
+            questions.put_nowait((notice, await _steps(client, planner)))
+
+
+async def _answer(client: Dispatcher, planner: Task, questions: _Questions, view: TreeView) -> None:
+    """Answers the planner's questions, one at a time, for as long as it runs."""
+    while True:
+        notice, step = await questions.get()
+        with view.paused():
+            answer = await _put(client, planner, notice.message or "", step)
+        if answer and not (await client.get(planner.id)).ended:  # or the answer would wake it
+            await client.send(planner.id, answer)
+        await notice.ack()
+
+
+async def _put(client: Dispatcher, planner: Task, question: str, step: int) -> str | None:
+    """What to tell the planner. None if it has gone on: the question timed out, or was answered from elsewhere."""
+    if terminal := sys.stdin and sys.stdin.isatty():
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)  # a late answer to the last question is none to this one
+    print(f"\n{printable(question)}", file=sys.stderr)
+    if terminal:
+        typing = asyncio.create_task(_typed_line())
+        try:
+            while not (await asyncio.wait([typing], timeout=_LOOK_SECONDS))[0]:
+                with suppress(UnavailableError):
+                    if await _steps(client, planner) > step and not typing.done():
+                        print("\n(The planner has gone on.)", file=sys.stderr)
+                        return None
+        finally:
+            typing.cancel()
+            await asyncio.wait([typing])
+        if answer := typing.result():
+            return answer
+    note("(No answer: the planner is told to use its judgement.)")
+    return NOBODY_THERE
+
+
+async def _steps(client: Dispatcher, planner: Task) -> int:
+    activity = (await client.get(planner.id)).activity
+    return activity.steps if activity else 0
 
 
 async def _typed_line() -> str:
-    """Unlike `input`, it can be cancelled when the planner ends first."""
+    """Unlike `input`, it can be cancelled when the planner goes on or ends first."""
     loop, typed, terminal = asyncio.get_running_loop(), asyncio.Event(), sys.stdin.fileno()
     print("> ", end="", file=sys.stderr, flush=True)
     loop.add_reader(terminal, typed.set)

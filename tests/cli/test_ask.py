@@ -4,13 +4,16 @@ import os
 import pty
 import signal
 import sys
+from dataclasses import replace
 from subprocess import PIPE
 
 import pytest
 
+from dispatcher.config import load_role
 from tests.support.fleet import eventually
 from tests.support.provider import Provider
-from tests.support.scripts import by_model, use, write_role
+from tests.support.scripts import by_model, together, use, write_role
+from workers.service import run_worker
 
 QUESTION = use("ask_user_question", question="Which \x1b[2Jone?", options=["red", "blue"])
 
@@ -78,3 +81,37 @@ async def test_on_a_terminal_it_asks_draws_the_tree_and_cancels_it_on_ctrl_c(fle
         os.close(theirs)
     assert ask.returncode == 130
     assert {task.state for task in await fleet.client.tasks()} == {"cancelled"}
+
+
+async def test_questions_that_timed_out_give_way_to_the_next(fleet, provider, monkeypatch):
+    def ask_again(call):
+        monkeypatch.setattr("workers.toolbox.planning.ANSWER_SECONDS", 600)
+        return replace(use("ask_user_question", question="And now?"), hold=True)
+
+    monkeypatch.setattr("workers.toolbox.planning.ANSWER_SECONDS", 0.1)
+    provider.script = by_model(boss=[together(QUESTION, QUESTION), ask_again, lambda call: call.last])
+    write_role(fleet, provider)
+    await fleet.publish()
+    stop, role = asyncio.Event(), load_role(fleet.folder, env=fleet.env)
+    worker = asyncio.create_task(run_worker(role, fleet.url, fleet.namespace, stop=stop, grace=0))
+    ours, theirs = pty.openpty()
+    screen, loop = bytearray(), asyncio.get_running_loop()
+    loop.add_reader(ours, lambda: screen.extend(os.read(ours, 65536)))
+    command = [sys.executable, "-P", "-m", "dispatcher", "ask", "the goal"]
+    ask = await asyncio.create_subprocess_exec(*command, stdin=theirs, stdout=PIPE, stderr=theirs, env=fleet.env)
+    try:
+        await eventually(lambda: screen.endswith(b"2. blue\r\n> "))
+        os.write(ours, b"half an ans")
+        (await provider.arrived(2))[1].release()
+        await eventually(lambda: screen.endswith(b"And now?\r\n> "))
+        os.write(ours, b"green\n")
+        assert (await ask.communicate())[0] == b"green\n"
+    finally:
+        if ask.returncode is None:
+            ask.send_signal(signal.SIGINT)
+            await ask.communicate()
+        stop.set()
+        await worker
+        loop.remove_reader(ours)
+        os.close(ours)
+        os.close(theirs)
