@@ -65,8 +65,8 @@ async def ask_user_question(caller: TaskCaller, args: QuestionArguments) -> str:
 
 @tool("compress")
 async def compress(caller: TaskCaller, args: CompressArguments) -> Reply:
-    """Replace your conversation so far with a summary, when it has grown long. Only the goal is kept besides, so
-    include your plan, what you have learnt, and the ids and pointers that you still need."""
+    """Replace your conversation so far with a summary, when it has grown long. Only the first goal and the current
+    one are kept besides, so include your plan, what you have learnt, and the ids and pointers that you still need."""
     return Reply("Your history is now the summary.", summary=args.summary)
 
 

@@ -396,3 +396,16 @@ async def test_working_calls_take_turns_and_calls_that_wait_for_children_do_not(
     await eventually(lambda: log.read_text().count("-") == many)
     assert max(accumulate(1 if mark == "+" else -1 for mark in log.read_text().split())) == MAX_WORKING_CALLS
     await fleet.client.cancel(task.id)
+
+
+async def test_compress_in_a_follow_up_keeps_the_first_goal_and_the_current_one(fleet, provider):
+    replies = ["one", "two", use("compress", summary="early"), use("compress", summary="late"), "three"]
+    provider.script = lambda call: replies[call.number]
+    write_role(fleet, provider)
+    await fleet.worker()
+    await fleet.client.run(PLANNER, "the goal", parent="r", task_id="first")
+    for prompt in ("an aside", "the follow-up"):
+        result = await fleet.client.run(PLANNER, prompt, parent="r", session="first")
+    assert result == "three"
+    summary = "Your own summary of the conversation so far:\nlate"
+    assert provider.calls[-1].transcript == f"the goal\n\nthe follow-up\n\n{summary}"

@@ -104,14 +104,18 @@ class Conversation:
         self._messages.append(ModelRequest([result]))
 
     async def compress_if_asked(self) -> None:
-        """A summary among the last step's results replaces all but the prompt and that step's other results."""
+        """A summary among the last step's results replaces the history.
+
+        The session's first prompt stays, and so do this task's and that step's other results.
+        """
         _, results = self._last_step()
         summaries = [result.metadata for result in results if result.metadata is not None]
         if not summaries:
             return
         unseen = [f"{result.tool_name} then returned:\n{result.content}" for result in results if not result.metadata]
         summary = "\n\n".join([f"Your own summary of the conversation so far:\n{summaries[-1]}", *unseen])
-        self._messages, self._first, self._saved = [self._messages[self._first]], 0, 0
+        prompts = [self._messages[place] for place in sorted({0, self._first})]
+        self._messages, self._first, self._saved = prompts, len(prompts) - 1, 0
         self.add_text(escape(summary, quote=False))  # it now stands where the reminders do
         await self.save()
 
