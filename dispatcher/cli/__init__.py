@@ -57,7 +57,8 @@ def main() -> None:
             sys.argv[1:] or ["--help"], prog_name="dispatcher", standalone_mode=False
         )
     except DispatchError as error:
-        code = _report(str(error), 2 if isinstance(error, _USAGE_ERRORS) else 1)
+        # A task fails with this code when its worker is set up wrongly, such as with no API key.
+        code = _report(str(error), 2 if isinstance(error, _USAGE_ERRORS) or error.code == ConfigError.code else 1)
     except typer.TyperException as error:
         code = _report(error.format_message(), error.exit_code)
     except OSError as error:  # such as a full disk, or a folder that cannot be written

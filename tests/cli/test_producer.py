@@ -147,3 +147,13 @@ async def test_a_worker_takes_its_options_and_a_second_signal_skips_its_grace(fl
     assert (await worker.logged("worker stopping"))["grace_seconds"] == 600
     assert await worker.stop() == 0
     assert (await fleet.client.get(task.id)).state == "pending"
+
+
+async def test_a_key_that_the_fleet_lacks_is_a_configuration_error(fleet):
+    models = {"local/m": {"baseUrl": "http://127.0.0.1:1/v1", "apiKeyEnv": "UNSET_KEY"}}
+    fleet.role([{"name": "agent", "prompt": "Be brief."}], top={"model": "local/m", "models": models})
+    await fleet.worker()
+    for done in (await fleet.cli("run", "agent", "x"), await fleet.cli("ask", "x")):
+        assert (done.returncode, done.stdout) == (2, "")
+        assert done.stderr.endswith("The model 'local/m' needs an API key: set UNSET_KEY\n")
+        assert done.stderr.count("\n") == 1 or done.args[0] == "ask"  # which also says what it spent
