@@ -1,9 +1,8 @@
-"""`dispatcher status`: the pools and the workers."""
+"""`dispatcher status`: the pools and the workers, and with --watch the work too."""
 
 from __future__ import annotations
 
 import asyncio
-import sys
 from typing import Annotated
 
 import typer
@@ -15,13 +14,11 @@ from dispatcher.cli.wording import duration
 from dispatcher.text import one_line
 from dispatcher.types import Status
 
-_CLEAR_SCREEN = "\x1b[H\x1b[J"
-
 
 @client_command
 async def status(
     options: Options,
-    watch: Annotated[bool, typer.Option("--watch", help="Keep it up to date, until Ctrl-C.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Add requests, tasks and teams; until Ctrl-C.")] = False,
     interval: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="With --watch: how often.")] = 1.0,
 ) -> None:
     """Show each model's slots and queue, and the live workers."""
@@ -30,16 +27,19 @@ async def status(
             now = await client.status()
             if options.json:
                 print_json(now)
-            elif watch and sys.stdout.isatty():
-                print(_CLEAR_SCREEN + _describe(now), flush=True)
+            elif watch:
+                from dispatcher.cli.status_view import draw
+
+                await draw(client, _describe(now), now.now)
             else:
-                print(_describe(now), end="\n\n" if watch else "\n", flush=True)
+                print("\n\n".join(_describe(now)), flush=True)
             if not watch:
                 return
             await asyncio.sleep(interval)
 
 
-def _describe(now: Status) -> str:
+def _describe(now: Status) -> list[str]:
+    """The summary, and then each table that has rows."""
     summary = [
         ("namespace", one_line(now.namespace)),
         ("tasks kept", f"{now.tasks:,}"),
@@ -65,4 +65,4 @@ def _describe(now: Status) -> str:
         pools and table(pools, ("MODEL", "SLOTS", "SYNC RESERVE", "QUEUE", "PER PARENT", "PAUSED")),
         workers and table(workers, ("WORKER", "HOST", "PID", "TASKS")),
     ]
-    return "\n\n".join(part for part in parts if part)
+    return [part for part in parts if part]

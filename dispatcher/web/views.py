@@ -8,11 +8,10 @@ from typing import Any, Self
 from dispatcher import Dispatcher
 from dispatcher.config import EFFORTS, FleetConfig, ModelLimits, PlannerSettings, Settings
 from dispatcher.metrics import NO_MODEL, Metrics
+from dispatcher.overview import read_overview
 from dispatcher.store.teams import TeamStatus
 from dispatcher.types import Status
 from workers.toolbox.catalogue import denied_to_planner
-
-TEAMS_SHOWN = 8
 
 _HELP = {
     f"{prefix}{field.alias}": field.description
@@ -58,17 +57,14 @@ class Point:
 
 
 async def fleet_view(client: Dispatcher, metrics: Metrics) -> dict[str, Any]:
-    tasks, requests = await client.store.glance()
-    last_end = {task.request: task.ended_at for task in sorted(tasks, key=lambda task: task.ended_at or 0)}
-    # Busy requests go by name, so that they hold still on the page.
-    requests.sort(key=lambda r: (not r.live_tasks, 0 if r.live_tasks else -(last_end.get(r.parent) or 0), r.parent))
-    teams = sorted(await client.teams(), key=lambda team: not team.live_tasks)
+    overview = await read_overview(client)
     return {
         "status": metrics.status,
         "totals": Point.of(metrics),
-        "requests": requests,
-        "tasks": tasks,
-        "teams": [_team(team) for team in teams[:TEAMS_SHOWN]],
+        "requests": overview.requests,
+        "tasks": overview.tasks,
+        "trees": [[(task.id, depth) for task, depth in tree] for tree in overview.trees],
+        "teams": [_team(team) for team in overview.teams],
     }
 
 

@@ -1,5 +1,7 @@
 import asyncio
 import json
+import os
+import pty
 import re
 import signal
 import sys
@@ -8,7 +10,7 @@ from subprocess import PIPE
 import pytest
 
 from dispatcher.cli.wording import dollars, duration
-from tests.support.fleet import STOCK
+from tests.support.fleet import STOCK, eventually
 
 
 def cells(text):
@@ -39,6 +41,58 @@ async def test_status_watch_follows_changes_until_ctrl_c(fleet):
     finally:
         watch.send_signal(signal.SIGINT)
     assert ((await watch.communicate())[1], watch.returncode) == (b"", 130)
+
+
+async def watched(fleet, lines, columns):
+    """The rows of one frame of `status --watch` on a terminal of this size."""
+    ours, theirs = pty.openpty()
+    screen, loop, clear = bytearray(), asyncio.get_running_loop(), b"\x1b[H\x1b[J"
+    loop.add_reader(ours, lambda: screen.extend(os.read(ours, 65536)))
+    command = [sys.executable, "-P", "-m", "dispatcher", "status", "--watch", "--interval", "0.1"]
+    env = fleet.env | {"LINES": str(lines), "COLUMNS": str(columns)}
+    watch = await asyncio.create_subprocess_exec(*command, stdout=theirs, env=env)
+    try:
+        await eventually(lambda: screen.count(clear) > 1)
+    finally:
+        watch.send_signal(signal.SIGINT)
+        await watch.wait()
+        loop.remove_reader(ours)
+        os.close(ours)
+        os.close(theirs)
+    return screen.split(clear)[1].decode().splitlines()
+
+
+async def test_status_watch_shows_budgets_trees_and_teams_and_fits_the_terminal(fleet):
+    handlers = """
+        async def lead(ctx):
+            await ctx.report_usage(cost=0.25)
+            children = [await ctx.dispatch("hold", "字" * 50 + str(n)) for n in range(6)]
+            await ctx.wait(children[0])
+    """
+    lead = {"name": "lead", "handler": "handlers.py:lead"}
+    fleet.role([*STOCK, lead], handlers=handlers, maxConcurrent=2, maxQueueDepth=50)
+    await fleet.worker()
+    await fleet.client.set_budget("a", cost=2, sessions=10)
+    await fleet.client.dispatch("lead", "\x1b[2J", parent="a")
+    await fleet.told("started")
+    await fleet.client.create_team("crew", parent="z", members={"ann": "echo"})
+    for number in range(7):
+        await fleet.client.dispatch("hold", "later", parent=f"b{number}")
+
+    tall, short, tiny = await asyncio.gather(watched(fleet, 60, 200), watched(fleet, 24, 80), watched(fleet, 5, 20))
+    start = tall.index("a  7 live  $0.25 of $2.00, 7 of 10 sessions")
+    assert [re.sub(r"(?<=\S)  +", "|", row).split("|")[:2] for row in tall[start + 1 : start + 7]] == [
+        ["  lead", "parked, waiting on its children"],
+        ["    hold", "running"],
+        *[["    hold", "pending, waiting on a slot of its model"]] * 3,
+        ["  and 2 more live"],
+    ]
+    assert ["crew", "0", "0", "ann (idle)"] in cells("\n".join(tall))
+    assert "\x1b" not in "".join(tall)
+    assert len(short) < 24 and max(len(row) + row.count("字") for row in short) == 80
+    assert tall[start] in short and short[-1].endswith("more of the requests")
+    assert len(tiny) == 4
+    await fleet.client.cancel_request("a")
 
 
 async def test_tasks_lists_the_newest_first_one_line_each_and_filters(fleet):

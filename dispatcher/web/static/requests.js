@@ -11,8 +11,6 @@ const BUDGETS = {
   output_tokens: [compact, " tokens out"],
   sessions: [number, " sessions"],
 };
-const WAITING_SHOWN = 3; // of one parent, for one reason
-const ENDED_SHOWN = 3;
 
 const failed = (task) => task.state === "error" || task.state === "timeout";
 
@@ -23,9 +21,9 @@ export function requests(fleet, subagent = "SUBAGENT") {
       h("p", "Submit one, and it shows here at once:"),
       h("code", `dispatcher submit ${subagent} "a prompt"`));
   }
-  const tasks = Map.groupBy(fleet.tasks, (task) => task.request);
-  return fleet.requests.map((request) => {
-    const rows = tree(tasks.get(request.parent) ?? []);
+  const tasks = new Map(fleet.tasks.map((task) => [task.id, task]));
+  return fleet.requests.map((request, place) => {
+    const rows = fleet.trees[place].map(([id, depth]) => ({ task: tasks.get(id), depth }));
     const unseen = request.live_tasks - rows.filter(({ task }) => isLive(task)).length;
     return h("section.request", { key: request.parent, "aria-label": request.parent },
       h("header",
@@ -50,26 +48,6 @@ export function taskRow(task, now, depth = 0) {
     h("span.why.clip", { class: tone, title: said || null }, said),
     h("span.age.muted", age(task, now)),
     h("span.cost", task.usage.cost > 0 && dollars(task.usage.cost)));
-}
-
-// Depth first. Every task under way is shown, but only a few of those that wait or have ended, failures first.
-function tree(tasks) {
-  const ids = new Set(tasks.map((task) => task.id));
-  const children = Map.groupBy(tasks, (task) => (task.nested && ids.has(task.parent) ? task.parent : null));
-  const isOpen = (task) => isLive(task) || (children.get(task.id) ?? []).some(isOpen);
-
-  function below(parent, depth) {
-    const all = (children.get(parent) ?? []).toSorted((a, b) => a.sequence - b.sequence);
-    const ended = all.filter((task) => !isOpen(task)).sort((a, b) => failed(b) - failed(a) || b.ended_at - a.ended_at);
-    const waiting = all.filter((task) => task.state === "pending").sort((a, b) => a.priority - b.priority);
-    const heads = [...Map.groupBy(waiting, (task) => `${task.model} ${task.waiting_on}`).values()];
-    return [
-      ...all.filter((task) => isOpen(task) && task.state !== "pending"),
-      ...heads.flatMap((line) => line.slice(0, WAITING_SHOWN)),
-      ...ended.slice(0, ENDED_SHOWN),
-    ].flatMap((task) => [{ task, depth }, ...below(task.id, depth + 1)]);
-  }
-  return below(null, 0);
 }
 
 // The meter is that of the limit which is nearest to being reached.

@@ -1,0 +1,66 @@
+"""What the page and `status --watch` show of the fleet's work, and in what order. Its size has a bound."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dispatcher.client import Dispatcher
+from dispatcher.store.teams import TeamStatus
+from dispatcher.types import RequestUsage, Task
+
+TEAMS_SHOWN = 8
+WAITING_SHOWN = 3  # of one parent, for one reason
+ENDED_SHOWN = 3
+
+
+class Row(NamedTuple):
+    task: Task
+    depth: int
+
+
+@dataclass(frozen=True, slots=True)
+class Overview:
+    requests: list[RequestUsage]
+    tasks: list[Task]  # the whole sample
+    trees: list[list[Row]]  # one for each request
+    teams: list[TeamStatus]
+
+
+async def read_overview(client: Dispatcher) -> Overview:
+    tasks, requests = await client.store.glance()
+    last_end = {task.request: task.ended_at for task in sorted(tasks, key=lambda task: task.ended_at or 0)}
+    # Busy requests go by name, so that they hold still.
+    requests.sort(key=lambda r: (not r.live_tasks, 0 if r.live_tasks else -(last_end.get(r.parent) or 0), r.parent))
+    trees = [_tree([task for task in tasks if task.request == request.parent]) for request in requests]
+    teams = sorted(await client.teams(), key=lambda team: not team.live_tasks)
+    return Overview(requests, tasks, trees, teams[:TEAMS_SHOWN])
+
+
+def _tree(tasks: list[Task]) -> list[Row]:
+    """Depth first. Every task under way is shown, but only a few of those that wait or have ended, failures first."""
+    ids = {task.id for task in tasks}
+    children: defaultdict[str | None, list[Task]] = defaultdict(list)
+    for task in sorted(tasks, key=lambda task: task.sequence):
+        children[task.parent if task.nested and task.parent in ids else None].append(task)
+
+    def is_open(task: Task) -> bool:
+        return not task.ended or any(map(is_open, children[task.id]))
+
+    def below(parent: str | None, depth: int) -> Iterator[Row]:
+        shown = [task for task in children[parent] if is_open(task) and task.state != "pending"]
+        in_line: Counter[object] = Counter()
+        for task in sorted(children[parent], key=lambda task: task.priority):
+            if task.state == "pending":
+                in_line[task.model, task.waiting_on] += 1
+                if in_line[task.model, task.waiting_on] <= WAITING_SHOWN:
+                    shown.append(task)
+        ended = [task for task in children[parent] if not is_open(task)]
+        ended.sort(key=lambda task: (task.state not in ("error", "timeout"), -(task.ended_at or 0)))
+        for task in shown + ended[:ENDED_SHOWN]:
+            yield Row(task, depth)
+            yield from below(task.id, depth + 1)
+
+    return list(below(None, 0))
