@@ -105,7 +105,7 @@ function facts(task) {
     Submitted: joined(new Date(task.created_at).toLocaleString(), task.sync && "sync lane"),
     Priority: task.priority,
     Waited: duration((task.started_at ?? task.ended_at ?? now) - task.created_at),
-    Expires: left > 0 && left < YEAR_MS && `in ${duration(left)}, unless it starts`,
+    Expires: left > 0 && left < YEAR_MS && `in ${duration(left)}, unless it ${task.started_at ? "ends" : "starts"}`,
     Ran: task.started_at && joined(age(task, now), task.attempts > 1 && `attempt ${task.attempts}`, task.worker),
     Activity: activity?.steps && joined(count(activity.steps, "step"), count(activity.tool_calls, "tool call")),
     Spent: joined(dollars(usage.cost), `${number(usage.input_tokens)} tokens in`, `${number(usage.output_tokens)} out`),
