@@ -146,9 +146,10 @@ class Fleet:
         return CompletedProcess(arguments, process.returncode, out.decode(), err.decode())
 
     async def _start(self, arguments, env, *, stdin, stdout):
+        sets_up_python = any(name.startswith("PYTHON") for name in env or ())
         arguments, env = [*map(str, arguments)], self.env | (env or {})
         place = {"cwd": self.folder, "env": env, "stdout": stdout}
-        if self.forks and stdin == DEVNULL and env.get("ROLEBOX_DISPATCH_REDIS_URL"):
+        if self.forks and stdin == DEVNULL and not sets_up_python and env.get("ROLEBOX_DISPATCH_REDIS_URL"):
             return await Forked.start(arguments, **place)
         command = [sys.executable, "-P", "-m", "dispatcher", *arguments]
         return await asyncio.create_subprocess_exec(*command, stdin=stdin, stderr=PIPE, limit=2**24, **place)
