@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
@@ -6,6 +8,10 @@ from tests.support.fleet import Fleet  # noqa: E402
 from tests.support.servers import RedisServer  # noqa: E402
 
 Fleet.forks = True
+
+# A shell ignores these for a job in the background, and the processes that tests signal would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture
