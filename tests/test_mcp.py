@@ -240,7 +240,9 @@ async def test_the_same_orchestration_again_redoes_only_what_failed_and_once_com
         call = {"items": ["a", "bad", "c"], "stages": [{"name": "s", "subagent": "flaky"}], "maxConcurrency": 2}
         first = await host.json("orchestrate", **call)
         assert (first["state"], first["results"]) == ("error", ["a", None, "c"])
-        assert first["errors"] == [{"index": 1, "stage": "s", "code": "exception", "message": "ValueError: not yet"}]
+        (error,) = first["errors"]
+        assert re.fullmatch(r"ValueError: not yet \(at handlers.py:\d+\)", error.pop("message"))
+        assert error == {"index": 1, "stage": "s", "code": "exception"}
         (fleet.folder / "mended").touch()
         second = await host.json("orchestrate", **call)
         assert (second["results"], second["agentsStarted"]) == (["a", "bad", "c"], 1)

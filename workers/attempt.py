@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import time
+import traceback
 from contextlib import suppress
+from pathlib import Path
 
 import structlog
 
@@ -84,7 +86,7 @@ class Attempt:
         except BaseException as error:  # a handler's sys.exit() ends its task, not the worker
             if run.stopped == "hand_back":
                 return None
-            return self._timeout or _ending_of(error, stopped=run.stopped is not None)
+            return self._timeout or _ending_of(error, run.host.role.folder, stopped=run.stopped is not None)
         finally:
             run.runner, self._watched = None, False
             if self._timer:
@@ -124,7 +126,7 @@ class Attempt:
             await self.run.store.time_out(self.run.claim, code, message)
 
 
-def _ending_of(error: BaseException, *, stopped: bool) -> Ending:
+def _ending_of(error: BaseException, folder: Path, *, stopped: bool) -> Ending:
     error = first_cause(error)
     if stopped or isinstance(error, ClaimLostError):
         return "cancelled", "cancelled", "it was stopped"
@@ -135,7 +137,16 @@ def _ending_of(error: BaseException, *, stopped: bool) -> Ending:
         of_child = isinstance(error, TaskFailedError) and error.task is not None
         return "error", "child_failed" if of_child else _message(str(error.code), _CODE_CHARS), _message(str(error))
     log.warning("task raised an exception", exc_info=error)
-    return "error", "exception", _message(f"{type(error).__name__}: {error}".removesuffix(": "))
+    return "error", "exception", _message(f"{type(error).__name__}: {error}".removesuffix(": ") + _place(error, folder))
+
+
+def _place(error: BaseException, folder: Path) -> str:
+    """The last line of the user's own code that the exception passed through."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = Path(frame.f_code.co_filename)
+        if file.is_relative_to(folder) and "site-packages" not in file.parts:
+            return f" (at {file.relative_to(folder)}:{line})"
+    return ""
 
 
 def _message(text: str, chars: int = _MESSAGE_CHARS) -> str:

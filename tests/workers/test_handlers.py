@@ -103,7 +103,7 @@ async def test_what_a_handler_returns_or_raises_becomes_a_result_or_a_readable_e
         "'before\\n```result\\ninside\\n```'": "inside",
     }
     errors = {
-        "1 / 0": "ZeroDivisionError: division by zero",
+        "1 / 0": r"ZeroDivisionError: division by zero \(at handlers.py:\d+\)",
         "sys.exit(3)": "SystemExit",
         "next(iter(()))": "StopIteration",
         "cancel_itself()": "CancelledError",

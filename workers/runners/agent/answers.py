@@ -39,7 +39,7 @@ def refuse_unfinished(response: ModelResponse, key: str) -> None:
     if response.finish_reason == "length":
         cut = f"the answer was cut off after {response.usage.output_tokens} tokens"
         if budget := (response.metadata or {}).get("shrunk_by"):
-            raise BudgetExceededError(f"{cut}, which was all that the budget had left: {budget}")
+            raise BudgetExceededError(f"{cut}, which was all that the budget had left; before it, {budget}")
         advice = f"raise maxOutputTokens of {key!r} under models:, unless its context is full"
         raise TaskFailedError(f"{cut}: {advice}", "cut_off")
     if response.finish_reason == "content_filter":
