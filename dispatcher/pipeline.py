@@ -108,6 +108,8 @@ def render_prompt(stages: Sequence[Stage], item: Any, outputs: Sequence[Any]) ->
     values = {"item": item} | earlier | ({"previous": outputs[-1]} if outputs else {})
     placed = _roots(template) & values.keys()
     size = 0
+    if "item" not in placed and isinstance(item, Mapping) and (slips := (_roots(template) - placed) & item.keys()):
+        raise InvalidInputError(f"{{{min(slips)}}} is no placeholder; did you mean {{item.{min(slips)}}}?")
 
     def replace(match: re.Match[str]) -> str:
         nonlocal size

@@ -79,3 +79,10 @@ def test_bad_stages_are_refused_with_the_cause(stages, message):
 
 def test_inputs_and_cwd_are_not_part_of_what_a_prompt_sees():
     assert Item.of({"n": 1, "inputs": ["a.py"], "cwd": "src"}) == Item({"n": 1}, ["a.py"], "src")
+
+
+def test_a_field_without_its_item_is_taken_for_a_slip_and_not_sent_to_a_model():
+    stages = parse_stages([{"name": "s", "prompt": "Classify: {Text}"}])
+    with pytest.raises(InvalidInputError, match=r"did you mean \{item\.Text\}"):
+        render_prompt(stages, {"Text": "hello"}, [])
+    assert render_prompt(stages, {"other": 1}, []).startswith("Classify: {Text}\n")

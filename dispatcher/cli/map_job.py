@@ -133,7 +133,8 @@ class Job:
         if self._ending and self._ending.code != "items_failed":
             note(f"stopped: {self._ending.message}")
         if output.done < total:
-            note(f"run it again to do the other {total - output.done:,}")
+            spent = self._ending and self._ending.code == "budget_exceeded"
+            note(f"{'with more budget, ' if spent else ''}run it again to do the other {total - output.done:,}")
         elif not usage:
             note("there was nothing to do; --fresh does it all again")
         if self._options.json:
