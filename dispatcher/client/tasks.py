@@ -95,8 +95,9 @@ class TaskClient:
     async def get(self, task_id: str) -> Task:
         return await self.store.get(task_id)
 
-    async def wait(self, task_id: str, timeout: float | None = None) -> Task:
+    async def wait(self, task_id: str | Task, timeout: float | None = None) -> Task:
         """The task once it has ended, in whatever state. Raises TimeoutError after `timeout` seconds."""
+        task_id = task_id.id if isinstance(task_id, Task) else task_id
         async with deadline_in(timeout) as deadline:
             with self.store.signals.watch("task", task_id) as watch:
                 while True:
@@ -153,8 +154,10 @@ class TaskClient:
         file = part.file if part.file and file_stamp(part.file) == part.file_stamp else None
         return Page(part.text, part.total_chars, end if end < part.total_chars else None, part.had_fence, file)
 
-    async def result(self, task: Task) -> str:
+    async def result(self, task: Task | str) -> str:
         """The whole result of an ended task. Raises TaskFailedError, or a kind of it, if it did not complete."""
+        if isinstance(task, str) or not task.ended:
+            task = await self.get(task if isinstance(task, str) else task.id)
         if task.error:
             kinds = {error.code: error for error in (WaiterTimeoutError, BudgetExceededError)}
             message = f"task {task.id} ended as {task.state}: {task.error.message}"

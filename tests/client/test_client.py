@@ -77,6 +77,16 @@ async def test_wait_returns_a_task_in_any_final_state_and_otherwise_times_out(st
         await stage.client.wait("other")
 
 
+async def test_wait_and_result_take_a_task_or_its_id_and_go_by_how_it_is_now(stage):
+    task = await stage.add("t")
+    await stage.claim()
+    await stage.finish("t", "error", text="partial")
+    for given in (task, task.id):
+        assert (await stage.client.wait(given)).state == "error"
+        with pytest.raises(TaskFailedError):
+            await stage.client.result(given)
+
+
 async def test_a_thousand_waits_share_two_connections_and_leave_no_subscription(stage):
     await stage.set(maxQueueDepth=1000)
     tasks = await asyncio.gather(*(stage.add(f"t{number}") for number in range(1000)))
