@@ -38,6 +38,17 @@ async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def first_of(*waits: Awaitable[object], seconds: float | None) -> None:
+    """Until one of the waits is over, or the time is."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel_all(tasks)
+    for task in done:
+        task.result()
+
+
 def first_cause(error: BaseException) -> BaseException:
     """The error itself, without the groups that task groups have put around it."""
     while isinstance(error, BaseExceptionGroup):

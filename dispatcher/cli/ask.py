@@ -21,17 +21,17 @@ from dispatcher.cli.producer import Cwd, Inputs, Parent, Session, read_text
 from dispatcher.cli.wording import dollars
 from dispatcher.client.tasks import new_id
 from dispatcher.config import PLANNER
-from dispatcher.errors import DispatchError, UnavailableError
+from dispatcher.errors import UnavailableError
 from dispatcher.limits import MAX_MESSAGE_BYTES, MAX_PROMPT_BYTES
 from dispatcher.notices import Notice
 from dispatcher.text import printable
 from dispatcher.types import Task
+from dispatcher.waits import best_effort, first_of
 
 if TYPE_CHECKING:
     from dispatcher.cli.ask_view import TreeView
 
 NOBODY_THERE = "Nobody is here to answer. Go on with your best judgement, and say what you assumed."
-_GIVE_UP_SECONDS = 5
 _LOOK_SECONDS = 0.5
 
 _Questions = asyncio.Queue[tuple[Notice[Awaitable[None]], int]]  # each with the planner's step that asked it
@@ -49,7 +49,6 @@ async def ask(
 ) -> None:
     """Give a goal to the planner, which hands the work to subagents, and print its report."""
     from dispatcher.cli.ask_view import TreeView
-    from dispatcher.tools.caller import first_of
 
     goal, task_id = read_text("the goal", goal, MAX_PROMPT_BYTES), new_id()
     async with connect(options, start=True, needs=[PLANNER]) as client:
@@ -66,9 +65,8 @@ async def ask(
                 dialogue = _listen(client, task, questions), _answer(client, task, questions, view)
                 await first_of(client.wait(task_id), view.follow(), *dialogue, seconds=None)
         except BaseException:  # nobody would be left to read the report
-            with suppress(DispatchError, TimeoutError):
-                async with asyncio.timeout(_GIVE_UP_SECONDS):
-                    await client.cancel(task_id)
+            async with best_effort():
+                await client.cancel(task_id)
             raise
         await _report(client, await client.get(task_id), options)
 

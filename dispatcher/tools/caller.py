@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from dispatcher.client import Dispatcher
 from dispatcher.errors import NotFoundError
 from dispatcher.store import Parent
 from dispatcher.types import Claim, Task
-from dispatcher.waits import cancel_all
 
 
 @dataclass(kw_only=True)
@@ -76,14 +74,3 @@ class Caller(ABC):
         while task and task.nested and (found := await self.client.store.describe([task.parent])):
             line.append(task := found[0])
         return line
-
-
-async def first_of(*waits: Awaitable[object], seconds: float | None) -> None:
-    """Until one of the waits is over, or the time is."""
-    tasks = [asyncio.ensure_future(wait) for wait in waits]
-    try:
-        done, _ = await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await cancel_all(tasks)
-    for task in done:
-        task.result()

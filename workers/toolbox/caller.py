@@ -9,8 +9,9 @@ from pathlib import Path
 
 from dispatcher.client.tasks import derived_id
 from dispatcher.store.working import Mail
-from dispatcher.tools.caller import Caller, first_of
+from dispatcher.tools.caller import Caller
 from dispatcher.tools.reports import is_news
+from dispatcher.waits import first_of
 from workers.run import Run
 from workers.toolbox.desk import Desk
 

@@ -8,9 +8,9 @@ from typing import Literal
 
 from pydantic import Field
 
-from dispatcher.tools.caller import first_of
 from dispatcher.tools.steering import TaskArguments
 from dispatcher.tools.tool import Arguments, Reply, as_json, tool
+from dispatcher.waits import first_of
 from workers.toolbox.caller import TaskCaller
 from workers.transcript import recent
 
