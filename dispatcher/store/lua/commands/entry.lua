@@ -72,6 +72,8 @@ local function register(name, flags, body, works_unconfigured)
     local namespace, given, format = check.namespace(keys)
     current.ns, current.prefix, current.sharded = namespace, given .. ':', given ~= namespace
     current.from_outside = not format
+    db.begin()
+    records.begin()
     check_release(name, format)
     if not format then check.all_keys_here() end -- this package waits until a move is over
     if flags ~= entry.READ then check.permissions() end
@@ -85,9 +87,7 @@ local function register(name, flags, body, works_unconfigured)
 
   local function callback(keys, args)
     current.ns, current.config, current.outdated, current.commands = nil, nil, nil, 0
-    current.memo = {
-      keys = {}, signals = {}, records = {}, counts = {}, pools = {}, touched = {}, deferred = {}, is_deferred = {},
-    }
+    current.memo = { counts = {}, pools = {}, accounts = {}, touched = {}, deferred = {}, is_deferred = {} }
     local ok, reply = pcall(run, keys, args)
     if (ok or errors.is_refusal(reply)) and current.config and flags ~= entry.READ then
       local saved, failure = pcall(commit)

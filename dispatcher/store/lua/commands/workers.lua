@@ -35,20 +35,27 @@ local function add_claim(reply, task)
   return bytes
 end
 
--- The lines that the worker can take jobs from, and its share of them, so that a burst spreads over the fleet.
-local function lines_for(worker)
+-- A worker takes no more of a line than this, so that a burst spreads over the fleet.
+local function share_of(line)
+  return math.ceil(jobs.size(line) / math.max(math.min(workers.alive(), workers.serving(line)), 1))
+end
+
+-- The lines that the worker can take jobs from, and how many jobs it may take.
+local function lines_for(worker, room)
   local can_run, lines, share = workers.ability(worker), {}, 0
-  for line, size in pairs(jobs.sizes()) do
-    if not select(2, jobs.parse_line(line)) and can_run(line) then
+  for line in pairs(jobs.lines()) do
+    local subagent, of_suspects = jobs.parse_line(line)
+    if not of_suspects and can_run(subagent) then
       lines[#lines + 1] = line
-      share = share + math.ceil(size / math.max(math.min(workers.alive(), workers.serving(line)), 1))
+      share = share + (room > 1 and share_of(line) or 1)
     end
   end
   return lines, share
 end
 
 local function claim(a, reply)
-  local claimed, bytes, lines, share = reply.tasks, 0, (a.suspects and suspects.next_group or lines_for)(a.worker)
+  local find_lines = a.suspects and suspects.next_group or lines_for
+  local claimed, bytes, lines, share = reply.tasks, 0, find_lines(a.worker, a.room)
   local take, most = jobs.taker(lines), math.min(a.room, CLAIMS_A_CALL, share)
   while #claimed < most and bytes < CLAIM_BYTES_A_CALL and not deferred.over_limit() do
     local task = take()

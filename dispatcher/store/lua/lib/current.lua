@@ -2,7 +2,7 @@
 --   ns       the namespace
 --   prefix   what its keys start with: the namespace, on a cluster in braces, and a colon
 --   sharded  whether the server is a cluster
---   now      the time in milliseconds, by Redis's clock
+--   now      the time in milliseconds, by Redis's clock;  now_text   the same in digits
 --   config   the settings in force
 --   paused   model or '*' -> whether it is paused
 --   served   subagent -> how many workers can run it

@@ -4,89 +4,105 @@ local current = require('lib.current')
 
 local db = {}
 
-local ARGUMENTS_A_COMMAND = 1000
+local ARGUMENTS_A_COMMAND = 2000 -- `unpack` fails near 8,000
 local OF_MANY_KEYS = { DEL = true, EXISTS = true, UNLINK = true }
 
-local function checked(reply)
-  -- The error names the line that called this module.
-  if type(reply) == 'table' and reply.err then error(tostring(reply.err), 3) end
-  return reply
+-- The state of the running call. It is kept in locals, since every command reads it.
+local prefix -- of the namespace's keys
+local runs -- key -> the arguments that `gather` has yet to send
+local heads -- key -> what `first` has read
+local signals -- channel -> true
+local number, stored_number -- the latest sequence number
+
+function db.begin()
+  prefix, runs, heads, signals, number = current.prefix, {}, {}, {}, nil
 end
 
--- `current.memo.keys` holds, for some keys, either the writes that `gather` has yet to send, or what `first` has read.
-local function settle(name)
-  local known = current.memo.keys[name]
-  current.memo.keys[name] = nil
-  if known.size then checked(redis.pcall(unpack(known, 1, known.size))) end
+-- Sends a list of arguments in as few commands as will hold them.
+local function send(command, name, arguments, size)
+  for from = 1, size, ARGUMENTS_A_COMMAND do
+    local to = from + ARGUMENTS_A_COMMAND - 1
+    local reply = redis.pcall(command, name, unpack(arguments, from, to < size and to or size))
+    if type(reply) == 'table' and reply.err then error(tostring(reply.err), 3) end
+  end
 end
 
--- Runs a command. `name` is its key, or its first key.
+local function flush(name)
+  local run = runs[name]
+  runs[name] = nil
+  send(run.command, name, run, run.size)
+end
+
+local function flush_all(names)
+  for _, name in ipairs(names) do
+    if runs[name] then flush(name) end
+    heads[name] = nil
+  end
+end
+
+-- Runs a command. `name` is its key, or its first key. An error names the caller's line.
 function db.call(command, name, ...)
   current.commands = current.commands + 1
-  if not name then return (checked(redis.pcall(command))) end
-  if current.memo.keys[name] then settle(name) end
-  if OF_MANY_KEYS[command] and ... then
-    for _, other in ipairs({ ... }) do
-      if current.memo.keys[other] then settle(other) end
-    end
-  end
-  return (checked(redis.pcall(command, name, ...)))
+  if runs[name] then flush(name) elseif heads[name] then heads[name] = nil end
+  if OF_MANY_KEYS[command] and ... then flush_all({ ... }) end
+  local reply = redis.pcall(command, name, ...)
+  if type(reply) == 'table' and reply.err then error(tostring(reply.err), 2) end
+  return reply
 end
 
 -- For SADD, SREM, ZADD or ZREM, when the reply does not matter. A run of the same command on one key is sent as one,
 -- before anything else is done with that key. ZADD takes `score`, as text.
 function db.gather(command, name, member, score)
-  local keys = current.memo.keys
-  local run = keys[name]
+  local run = runs[name]
   current.commands = current.commands + 1
-  if not (run and run[1] == command and run.size < ARGUMENTS_A_COMMAND) then
-    if run then settle(name) end
-    run = { command, name, size = 2 }
-    keys[name] = run
+  if not run or run.command ~= command then
+    if run then flush(name) elseif heads[name] then heads[name] = nil end
+    runs[name] = { score or member, score and member, command = command, size = score and 2 or 1 }
+  elseif score then
+    local size = run.size + 2
+    run[size - 1], run[size], run.size = score, member, size
+  else
+    local size = run.size + 1
+    run[size], run.size = member, size
   end
-  local size = run.size
-  if score then size, run[size + 1] = size + 1, score end
-  run.size, run[size + 1] = size + 1, member
 end
 
--- The id comes last and a namespace holds no colon, so no id can collide with another key.
-function db.key(kind, id)
-  if id then return current.prefix .. kind .. ':' .. id end
-  return current.prefix .. kind
-end
-
--- The first member of a sorted set, and its score. Asking again is free until another command names that key.
-function db.first(zset)
-  local known = current.memo.keys[zset]
-  if not known or known.size then
-    local head = db.call('ZRANGE', zset, '0', '0', 'WITHSCORES')
-    known = { member = head[1], score = head[2] and tonumber(head[2]) }
-    current.memo.keys[zset] = known
-  end
-  return known.member, known.score
-end
-
-function db.due(zset, time, count)
-  return db.call('ZRANGEBYSCORE', zset, '-inf', time, 'LIMIT', 0, count)
+-- As `gather`, for a whole list of arguments, which is sent now.
+function db.call_with_all(command, name, arguments)
+  if not arguments[1] then return end
+  current.commands = current.commands + 1
+  if runs[name] then flush(name) elseif heads[name] then heads[name] = nil end
+  send(command, name, arguments, #arguments)
 end
 
 -- Adds members to a sorted set. `scores` is a list of texts, or one text for them all.
 function db.add_all(zset, scores, members)
-  local each = type(scores) == 'table'
-  for done = 0, #members - 1, ARGUMENTS_A_COMMAND do
-    local arguments = {}
-    for at = 1, math.min(#members - done, ARGUMENTS_A_COMMAND) do
-      arguments[2 * at - 1] = each and scores[done + at] or scores
-      arguments[2 * at] = members[done + at]
-    end
-    db.call('ZADD', zset, unpack(arguments))
+  local each, arguments = type(scores) == 'table', {}
+  for at = 1, #members do
+    arguments[2 * at - 1] = each and scores[at] or scores
+    arguments[2 * at] = members[at]
   end
+  db.call_with_all('ZADD', zset, arguments)
 end
 
-function db.remove_all(zset, members)
-  for from = 1, #members, ARGUMENTS_A_COMMAND do
-    db.call('ZREM', zset, unpack(members, from, math.min(from + ARGUMENTS_A_COMMAND - 1, #members)))
+-- The id comes last and a namespace holds no colon, so no id can collide with another key.
+function db.key(kind, id)
+  if id then return prefix .. kind .. ':' .. id end
+  return prefix .. kind
+end
+
+-- The first member of a sorted set, and its score. Asking again is free until another command names that key.
+function db.first(zset)
+  local head = heads[zset]
+  if not head then
+    head = db.call('ZRANGE', zset, '0', '0', 'WITHSCORES')
+    heads[zset], head[2] = head, head[2] and tonumber(head[2])
   end
+  return head[1], head[2]
+end
+
+function db.due(zset, time, count)
+  return db.call('ZRANGEBYSCORE', zset, '-inf', time, 'LIMIT', 0, count)
 end
 
 function db.hash(name)
@@ -97,13 +113,18 @@ end
 
 -- Sequence numbers order tasks, since milliseconds tie.
 function db.next_number()
-  current.memo.number = (current.memo.number or tonumber(db.call('GET', db.key('sequence'))) or 0) + 1
-  return current.memo.number
+  if number then
+    number = number + 1
+  else
+    number = db.call('INCR', prefix .. 'sequence')
+    stored_number = number
+  end
+  return number
 end
 
 -- A signal is only a hint to read again, sent once the call's writes are done.
 function db.signal(topic, id)
-  current.memo.signals[current.prefix .. 'signal:' .. topic .. (id and ':' or '') .. (id or '')] = true
+  signals[id and prefix .. 'signal:' .. topic .. ':' .. id or prefix .. 'signal:' .. topic] = true
 end
 
 -- A cluster copies a plain message to every node. SPUBLISH keeps it in the namespace's shard.
@@ -112,9 +133,10 @@ function db.publish_command()
 end
 
 function db.save()
-  for name in pairs(current.memo.keys) do settle(name) end
-  if current.memo.number then db.call('SET', db.key('sequence'), current.memo.number) end
-  for channel in pairs(current.memo.signals) do db.call(db.publish_command(), channel, '') end
+  for name in pairs(runs) do flush(name) end
+  if number and number ~= stored_number then db.call('SET', prefix .. 'sequence', number) end
+  local publish = db.publish_command()
+  for channel in pairs(signals) do db.call(publish, channel, '') end
 end
 
 return db

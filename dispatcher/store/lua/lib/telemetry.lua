@@ -15,23 +15,32 @@ function telemetry.event(kind, task)
   call('XADD', key('events'), 'MAXLEN', '~', EVENTS_KEPT, '*', 'event', kind, 'task', task.id, 'parent', task.parent)
 end
 
-local function branch(tree, name)
-  local below = tree[name] or {}
-  tree[name] = below
-  return below
+-- label -> what this call has counted under it.
+local function counts_of(name, model)
+  local by_name = current.memo.counts[model or '']
+  local counts = by_name and by_name[name]
+  if not counts then
+    by_name, counts = by_name or {}, {}
+    current.memo.counts[model or ''], by_name[name] = by_name, counts
+  end
+  return counts
 end
 
 function telemetry.count(name, model, label, amount)
-  local counts = branch(branch(current.memo.counts, model or ''), name)
+  local counts = counts_of(name, model)
   counts[label or ''] = (counts[label or ''] or 0) + (amount or 1)
 end
 
 -- A histogram: one counter for the first bucket that holds the value, and one for the sum.
 function telemetry.observe(name, model, ms)
-  local bounds, at = constants.DURATION_BUCKETS_MS, 1
-  while bounds[at] and ms > bounds[at] do at = at + 1 end
-  telemetry.count(name, model, bounds[at] or 'inf')
-  telemetry.count(name, model, 'sum', math.max(ms, 0))
+  local counts, bounds, bucket = counts_of(name, model), constants.DURATION_BUCKETS_MS, 'inf'
+  for at = 1, #bounds do
+    if ms <= bounds[at] then
+      bucket = bounds[at]
+      break
+    end
+  end
+  counts[bucket], counts.sum = (counts[bucket] or 0) + 1, (counts.sum or 0) + (ms > 0 and ms or 0)
 end
 
 function telemetry.save()

@@ -76,10 +76,10 @@ function delivery.close(task)
   if task.is_message and not task.started_at then
     report_undelivered(task, tasks.payload(task, 'prompt') or task.prompt)
   end
-  local unread = task.has_mail and call('LRANGE', key('mailbox', task.id), task.mail_read or 0, -1) or {}
   if task.has_notices or task.has_sent then call('UNLINK', key('task-inbox', task.id), key('sent-by', task.id)) end
   task.has_notices, task.has_sent, task.inbox_read = nil, nil, nil
-  for i, text in ipairs(unread) do
+  if not task.has_mail then return end
+  for i, text in ipairs(call('LRANGE', key('mailbox', task.id), task.mail_read or 0, -1)) do
     local receiver = pass_on(task, text)
     if receiver then
       mail.note_passed_on(task, (task.mail_read or 0) + i, receiver)

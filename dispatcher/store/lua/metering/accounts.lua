@@ -11,6 +11,7 @@
 --   record     where its sums are;  fields   amount -> the names of its three sums in that record
 --   limits     amount -> limit, for the amounts that have one
 --   line       the key of the line in which calls wait for its reservations (metering/lines.lua)
+--   ran_out    once it has been asked: the amount that it has run out of, or false
 --   period     for a day or month, its number, with `unit` and `resets_at` (metering/periods.lua)
 
 local current = require('lib.current')
@@ -18,6 +19,7 @@ local db = require('lib.db')
 local records = require('lib.records')
 local values = require('lib.values')
 local requests = require('model.requests')
+local settings = require('model.settings')
 
 local key = db.key
 local digits, quote = values.digits, values.quote
@@ -68,48 +70,68 @@ local session_record = records.declare('budget:session', {
   has_line = 'flag',
 })
 
+-- scope -> amount -> limit
+local function limits_in(config)
+  local all = {}
+  for scope, names in pairs(SETTINGS) do
+    all[scope] = {}
+    for amount, setting in pairs(names) do
+      local given = config[setting]
+      all[scope][amount] = given and amount == 'cost' and math.floor(given * 1e9 + 0.5) or given
+    end
+  end
+  return all
+end
+
+local function copy(original)
+  local new = {}
+  for name, value in pairs(original) do new[name] = value end
+  return new
+end
+
 function accounts.new(scope, name, record, fields, line)
-  local limits = {}
-  for amount, setting in pairs(SETTINGS[scope]) do
-    local given = current.config[setting]
-    if given and amount == 'cost' then given = math.floor(given * 1e9 + 0.5) end
-    limits[amount] = record[fields[amount].limit] or given
+  local defaults = settings.derived(limits_in)[scope]
+  local limits = defaults
+  for amount, names in pairs(fields) do
+    if record[names.limit] then
+      limits = limits == defaults and copy(defaults) or limits
+      limits[amount] = record[names.limit]
+    end
   end
   return { scope = scope, name = name, record = record, fields = fields, limits = limits, line = line }
 end
 
 -- Whether the settings limit a scope. This reads no record.
 function accounts.has_setting(scope)
-  for _, setting in pairs(SETTINGS[scope]) do
-    if current.config[setting] then return true end
-  end
-  return false
+  return next(settings.derived(limits_in)[scope]) ~= nil
 end
 
 -- A table for the accounts of `owner`, which are worked out once in a call. Whoever changes a limit must `forget`.
 function accounts.known(owner)
-  local all = current.memo.accounts or {}
-  local known = all[owner]
+  local known = current.memo.accounts[owner]
   if not known then
     known = {}
-    current.memo.accounts, all[owner] = all, known
+    current.memo.accounts[owner] = known
   end
   return known
 end
 
 function accounts.forget()
-  current.memo.accounts = nil
+  current.memo.accounts = {}
 end
 
 function accounts.request(id)
   local record = requests.get(id)
-  local known = accounts.known(record)
-  known.request = known.request or accounts.new('request', id, record, FIELDS, key('budget-line', 'request:' .. id))
-  return known.request
+  local account = current.memo.accounts[record]
+  if not account then
+    account = accounts.new('request', id, record, FIELDS, key('budget-line:request', id))
+    current.memo.accounts[record] = account
+  end
+  return account
 end
 
 function accounts.session(id)
-  return accounts.new('session', id, session_record.get(id), FIELDS, key('budget-line', 'session:' .. id))
+  return accounts.new('session', id, session_record.get(id), FIELDS, key('budget-line:session', id))
 end
 
 accounts.drop_session = session_record.drop
@@ -121,7 +143,7 @@ end
 
 -- Sums are written only through this, so that a day or month that is merely looked at leaves nothing in Redis.
 local function set(account, field, value)
-  account.record[field] = value
+  account.record[field], account.ran_out = value, nil
   if account.unit then account.record[account.unit] = account.period end
 end
 
@@ -155,15 +177,22 @@ function accounts.has_room(account, amounts)
   return true
 end
 
--- The amount that the account has run out of, if any.
-function accounts.spent(account)
+local function find_spent(account)
+  local record, limits = account.record, account.limits
   for at = 1, #AMOUNTS do
     local amount = AMOUNTS[at]
-    local limit = account.limits[amount]
-    if limit and (accounts.left(account, amount) <= 0 or limit <= accounts.get(account, amount, 'spent_at')) then
+    local limit = limits[amount]
+    if limit and (accounts.left(account, amount) <= 0 or limit <= (record[account.fields[amount].spent_at] or 0)) then
       return amount
     end
   end
+  return false
+end
+
+-- The amount that the account has run out of, if any.
+function accounts.spent(account)
+  if account.ran_out == nil then account.ran_out = find_spent(account) end
+  return account.ran_out or nil
 end
 
 -- Judges the account to be spent though a little is left. A higher limit undoes that.

@@ -48,20 +48,25 @@ local FIELDS = {
 }
 
 -- The day on which a month begins. Months count from January 1970 too.
-local function first_day(month)
+local function first_day(number)
   -- In years that begin in March, the leap day comes last, and five months always have 153 days.
-  local year, place = 1970 + math.floor((month - 2) / 12), (month - 2) % 12
+  local year, place = 1970 + math.floor((number - 2) / 12), (number - 2) % 12
   local leap_days = math.floor(year / 4) - math.floor(year / 100) + math.floor(year / 400)
   return 365 * year + leap_days + math.floor((153 * place + 2) / 5) - 719468
 end
 
+local month, month_begins, month_ends = nil, 0, 0 -- the one last asked for, and its bounds in days
+
 -- The number of the day or month that holds a time, and when it ends.
 local function period_at(unit, time)
-  local day = math.floor(time / DAY_MS)
+  local day = (time - time % DAY_MS) / DAY_MS
   if unit == 'day' then return day, (day + 1) * DAY_MS end
-  local month = math.floor(day / 30.436875) + 1 -- by the average month, and at most two too high
-  while first_day(month) > day do month = month - 1 end
-  return month, first_day(month + 1) * DAY_MS
+  if day < month_begins or day >= month_ends then
+    month = math.floor(day / 30.436875) + 1 -- by the average month, and at most two too high
+    while first_day(month) > day do month = month - 1 end
+    month_begins, month_ends = first_day(month), first_day(month + 1)
+  end
+  return month, month_ends * DAY_MS
 end
 
 -- `tenant` is absent for the namespace's.
@@ -116,8 +121,9 @@ end
 -- Of the spent periods that cover a tenant's work, the one that ends last.
 function periods.spent(tenant)
   if not (tenant or current.config.maxCostPerDay or current.config.maxCostPerMonth) then return nil end
-  local found
-  for _, account in ipairs(covering(tenant, true)) do
+  local list, found = covering(tenant, true), nil
+  for at = 1, #list do
+    local account = list[at]
     if accounts.spent(account) and (not found or account.resets_at > found.resets_at) then found = account end
   end
   return found

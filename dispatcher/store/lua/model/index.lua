@@ -41,21 +41,11 @@ end
 -- What a live task waits on, as far as its record tells. For one in a queue or a job line, that changes with no write
 -- to the task, so the pools count those reasons themselves.
 function index.waiting_on(task)
-  if task.at == 'queue' or task.at == 'job' then return nil end
-  if task.at == 'hold' then return task.held_in:match('^[^\t]*') end
-  if task.at then return GATES[task.at] or task.at end
-  if task.state == 'parked' and task.asking then return 'approval' end
-  if task.state == 'parked' then return task.waiting or 'children' end
-  return task.state == 'running' and task.waiting or nil
-end
-
-local function reason_of(task)
-  return task.error_code and indexed_code(task.error_code) or index.waiting_on(task) or ''
-end
-
-local function class_of(task)
-  if not task.ended_at then return LIVE end
-  return task.retried_as and RETRIED or index.has_failed(task) and FAILED or OTHER
+  local at, state = task.at, task.state
+  if at == 'queue' or at == 'job' then return nil end
+  if at then return at == 'hold' and task.held_in:match('^[^\t]*') or GATES[at] or at end
+  if state == 'parked' then return task.asking and 'approval' or task.waiting or 'children' end
+  return state == 'running' and task.waiting or nil
 end
 
 local function padded(sequence)
@@ -64,21 +54,31 @@ end
 
 -- An entry's fields between its scope and its sequence number.
 local function group_of(task)
-  return '\t' .. class_of(task) .. '\t' .. task.state .. '\t' .. reason_of(task) .. '\t'
+  local code, class = task.error_code, LIVE
+  local reason = code and indexed_code(code) or index.waiting_on(task) or ''
+  if task.ended_at then class = task.retried_as and RETRIED or index.has_failed(task) and FAILED or OTHER end
+  return '\t' .. class .. '\t' .. task.state .. '\t' .. reason .. '\t'
     .. (task.subagent or '') .. '\t' .. (task.model or '') .. '\t' .. (task.nested or '') .. '\t'
 end
 
--- The scopes that a task is listed in.
-local function scopes_of(task)
-  local scopes = { FLEET, REQUEST .. task.request, task.tenant and TENANT .. task.tenant or nil }
-  if task.nested then scopes[#scopes + 1] = PARENT .. task.parent end
-  return scopes
+-- A task's entries, one for each scope that it is listed in. `rest` is what follows the scope.
+local function entries_of(task, rest)
+  local in_tenant, in_parent = task.tenant and TENANT .. task.tenant .. rest, task.nested and PARENT .. task.parent .. rest
+  return FLEET .. rest, REQUEST .. task.request .. rest, in_tenant or in_parent, in_tenant and in_parent
 end
 
+-- The arguments of this call's ZADD and ZREM, and request -> whether it has got a live task, or only lost one.
 local function changes()
   local memo = current.memo
   memo.index = memo.index or { added = {}, removed = {}, is_live = {} }
   return memo.index
+end
+
+local function add(added, task, rest)
+  local size, first, second, third, fourth = #added, entries_of(task, rest)
+  added[size + 1], added[size + 2], added[size + 3], added[size + 4] = '0', first, '0', second
+  if third then added[size + 5], added[size + 6] = '0', third end
+  if fourth then added[size + 7], added[size + 8] = '0', fourth end
 end
 
 -- `before` is the task as it was stored, and `after` as it is now. One that does not exist is an empty table.
@@ -86,13 +86,14 @@ function index.update(before, after)
   local old, new = before.state and group_of(before), after.state and group_of(after)
   if old == new and before.seq == after.seq then return end
   local task, pending = new and after or before, changes()
-  local added, removed, scopes, old_seq = pending.added, pending.removed, scopes_of(task), old and padded(before.seq)
-  local new_seq = new and (before.seq == after.seq and old_seq or padded(after.seq))
-  local old_scopes = old and before.parent ~= task.parent and scopes_of(before) or scopes
-  for at = 1, #scopes do
-    if old then removed[#removed + 1] = old_scopes[at] .. old .. old_seq .. '\t' .. task.id end
-    if new then added[#added + 1] = scopes[at] .. new .. new_seq .. '\t' .. task.id end
+  local number = padded(task.seq)
+  if old then
+    local removed, old_number = pending.removed, before.seq == task.seq and number or padded(before.seq)
+    local size = #removed
+    removed[size + 1], removed[size + 2], removed[size + 3], removed[size + 4] =
+      entries_of(before, old .. old_number .. '\t' .. task.id)
   end
+  if new then add(pending.added, after, new .. number .. '\t' .. task.id) end
   local was_live, is_live = old ~= nil and not before.ended_at, new ~= nil and not after.ended_at
   if was_live ~= is_live then pending.is_live[task.request] = pending.is_live[task.request] or is_live end
 end
@@ -101,13 +102,13 @@ task_record.on_change = index.update
 
 -- For copies of a task, which are written without `task_record` (lifecycle/copying.lua).
 function index.add_copies(task, copies)
-  local group, ends, zeros = group_of(task), {}, padded(0)
+  local ends, zeros = {}, padded(0)
   for at, id in ipairs(copies.ids) do
     local sequence = copies.sequences[at]
     ends[at] = zeros:sub(#sequence + 1) .. sequence .. '\t' .. id
   end
-  for _, scope in ipairs(scopes_of(task)) do
-    local prefix, entries = scope .. group, {}
+  for _, prefix in ipairs({ entries_of(task, group_of(task)) }) do
+    local entries = {}
     for at = 1, #ends do entries[at] = prefix .. ends[at] end
     db.add_all(key('index'), '0', entries)
   end
@@ -119,13 +120,13 @@ function index.save()
   local added, removed = pending.added, pending.removed
   for request, has_new_task in pairs(pending.is_live) do
     if has_new_task then
-      added[#added + 1] = LIVE_REQUESTS .. '\t' .. request
+      added[#added + 1], added[#added + 2] = '0', LIVE_REQUESTS .. '\t' .. request
     elseif call('EXISTS', key('live', request)) == 0 then
       removed[#removed + 1] = LIVE_REQUESTS .. '\t' .. request
     end
   end
-  db.remove_all(key('index'), removed)
-  db.add_all(key('index'), '0', added)
+  db.call_with_all('ZREM', key('index'), removed)
+  db.call_with_all('ZADD', key('index'), added)
 end
 
 -- The bounds of the entries that begin with the fields `prefix`. A line feed is the character after a tab.

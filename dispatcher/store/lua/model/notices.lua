@@ -15,15 +15,17 @@ local plus, digits = values.plus, values.digits
 
 local notices = {}
 
+local fields = {} -- used again for each notice, since a new table would have to grow each time
+
 -- To the producer, past any tasks in between.
 function notices.post_to_request(about, notice)
   notice.at = current.now
-  local fields = {}
+  local size = 0
   for field, value in pairs(notice) do
-    fields[#fields + 1] = field
-    fields[#fields + 1] = type(value) == 'number' and digits(value) or value
+    size = size + 2
+    fields[size - 1], fields[size] = field, type(value) == 'number' and digits(value) or value
   end
-  local entry = call('XADD', key('inbox', about.request), '*', unpack(fields))
+  local entry = call('XADD', key('inbox', about.request), '*', unpack(fields, 1, size))
   if about.lane and notice.kind == 'ended' then about.notice = entry end
   requests.touch(about.request)
   signal('inbox', about.request)

@@ -43,8 +43,10 @@ requests.get, requests.drop = record.get, record.drop
 
 -- Notes activity, from which the request's retention counts.
 function requests.touch(request)
-  if not current.memo.touched[request] then call('ZADD', key('requests'), current.now, request) end
-  current.memo.touched[request] = true
+  local touched = current.memo.touched
+  if touched[request] then return end
+  touched[request] = true
+  call('ZADD', key('requests'), current.now_text, request)
 end
 
 return requests

@@ -5,16 +5,14 @@
 
 local current = require('lib.current')
 local db = require('lib.db')
-local values = require('lib.values')
 
 local call, key = db.call, db.key
-local digits = values.digits
 
 local retention = {}
 
 -- A batch's steps go with the batch.
 function retention.start(task)
-  if not task.item then db.gather('ZADD', key('unread'), task.id, digits(current.now)) end
+  if not task.item then db.gather('ZADD', key('unread'), task.id, current.now_text) end
 end
 
 function retention.stop(task)

@@ -8,7 +8,7 @@ local errors = require('lib.errors')
 local values = require('lib.values')
 
 local call, key, hash = db.call, db.key, db.hash
-local clip, quote = values.clip, values.quote
+local digits, clip, quote = values.digits, values.clip, values.quote
 local refuse = errors.refuse
 
 local settings = {}
@@ -37,11 +37,12 @@ local function load_state(known, field, text)
 end
 
 function settings.load(works_unconfigured)
-  local ns, time = current.ns, call('TIME')
+  local ns, time = current.ns, redis.call('TIME')
   local revision, format, migration, offset, paused, served =
     unpack(call('HMGET', key('config'), 'revision', 'format', 'migration', 'clockOffsetMs', 'paused', 'served'))
   -- Tests set the offset to move the store's clock.
   current.now = time[1] * 1000 + math.floor(time[2] / 1000) + (tonumber(offset) or 0)
+  current.now_text = digits(current.now)
   if (tonumber(format) or 0) > constants.FORMAT then
     refuse('CONFIG', 'namespace ' .. ns .. ' is stored in format ' .. format .. ', and this version reads format '
       .. constants.FORMAT .. ': upgrade dispatcher')
@@ -70,6 +71,13 @@ end
 function settings.set_state(field, value)
   call('HSET', key('config'), field, cjson.encode(value))
   current[field] = value
+end
+
+-- What `make` works out from the settings. That is kept from call to call, until they change.
+function settings.derived(make)
+  local config = current.config
+  config[make] = config[make] or make(config)
+  return config[make]
 end
 
 function settings.limits(model)

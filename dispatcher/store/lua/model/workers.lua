@@ -44,7 +44,7 @@ workers.pulse = records.declare('pulse', {
 workers.get = record.get
 
 function workers.alive()
-  current.memo.alive = current.memo.alive or call('ZCOUNT', key('workers'), current.now + 1, '+inf')
+  current.memo.alive = current.memo.alive or call('ZCOUNT', key('workers'), '(' .. current.now_text, '+inf')
   return current.memo.alive
 end
 

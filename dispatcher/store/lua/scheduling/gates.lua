@@ -49,7 +49,8 @@ end
 
 function gates.on_end(task)
   if task.pins then deferred.add('tell_dependants', task.id) end
-  for _, id in ipairs(task.after and cjson.decode(task.after) or {}) do
+  if not task.after then return end
+  for _, id in ipairs(cjson.decode(task.after)) do
     local dependency = tasks.get(id)
     if dependency then dependency.pins = plus(dependency.pins, -1) end
     if task.blockers then call('ZREM', key('dependants', id), task.id) end

@@ -15,10 +15,18 @@ local plus, digits = values.plus, values.digits
 
 local jobs = {}
 
--- line -> true, for the lines whose token must be seen to at the end of this call.
-local function changed()
-  current.memo.job_lines = current.memo.job_lines or {}
-  return current.memo.job_lines
+local CHANGED, GROWN = 'changed', 'grown'
+
+-- Notes a line whose token must be seen to at the end of this call. After GROWN it is sure to have jobs.
+local function note(line, change)
+  local memo = current.memo
+  memo.changed_lines = memo.changed_lines or {}
+  memo.changed_lines[line] = change
+end
+
+local function listed()
+  current.memo.listed_lines = current.memo.listed_lines or call('SMEMBERS', key('job-lines'))
+  return current.memo.listed_lines
 end
 
 local function line_of(task)
@@ -32,9 +40,10 @@ function jobs.parse_line(line)
 end
 
 function jobs.offer(task)
+  local line = line_of(task)
   task.at = 'job'
-  db.gather('ZADD', key('jobs', line_of(task)), task.id, digits(task.suspect or ranks.of(task)))
-  changed()[line_of(task)] = true
+  db.gather('ZADD', key('jobs', line), task.id, digits(task.suspect or ranks.of(task)))
+  note(line, GROWN)
   if task.suspect then db.signal('suspects') end
 end
 
@@ -44,15 +53,25 @@ end
 
 function jobs.withdraw(task)
   call('ZREM', key('jobs', line_of(task)), task.id)
-  changed()[line_of(task)] = true
+  note(line_of(task), CHANGED)
 end
 
--- line -> how many jobs it has.
+-- line -> true, for every line that may have jobs.
+function jobs.lines()
+  local lines = {}
+  for _, line in ipairs(listed()) do lines[line] = true end
+  for line in pairs(current.memo.changed_lines or {}) do lines[line] = true end
+  return lines
+end
+
+function jobs.size(line)
+  return call('ZCARD', key('jobs', line))
+end
+
+-- line -> how many jobs it has, if any.
 function jobs.sizes()
-  local sizes = {}
-  for _, line in ipairs(call('SMEMBERS', key('job-lines'))) do sizes[line] = 0 end
-  for line in pairs(changed()) do sizes[line] = 0 end
-  for line in pairs(sizes) do sizes[line] = plus(call('ZCARD', key('jobs', line)), 0) end
+  local sizes = jobs.lines()
+  for line in pairs(sizes) do sizes[line] = plus(jobs.size(line), 0) end
   return sizes
 end
 
@@ -64,7 +83,7 @@ end
 
 -- Puts back the token of each line that has jobs, in case a worker has taken it and will not claim them.
 function jobs.check_tokens()
-  for _, line in ipairs(call('SMEMBERS', key('job-lines'))) do changed()[line] = true end
+  for _, line in ipairs(listed()) do note(line, CHANGED) end
 end
 
 -- A function that takes the best job of these lines, and returns its task. It returns false when no job is left, and
@@ -82,21 +101,21 @@ function jobs.taker(lines)
       end
       ids, at = line and call('ZRANGE', key('jobs', line), '0', lines[2] and '0' or '49') or {}, 1
       if not ids[1] then return false end
-      changed()[line] = true
     end
     local task = tasks.get(ids[at])
     db.gather('ZREM', key('jobs', line), ids[at])
+    note(line, CHANGED)
     at = at + 1
     return task and task.at == 'job' and task or nil
   end
 end
 
 function jobs.wake_workers()
-  for line in pairs(current.memo.job_lines or {}) do
-    if call('EXISTS', key('jobs', line)) == 0 then
+  for line, change in pairs(current.memo.changed_lines or {}) do
+    if change ~= GROWN and call('EXISTS', key('jobs', line)) == 0 then
       if call('SREM', key('job-lines'), line) == 1 then call('DEL', key('wake', line)) end
     elseif call('SADD', key('job-lines'), line) == 1 or call('EXISTS', key('wake', line)) == 0 then
-      call('RPUSH', key('wake', line), 1)
+      call('RPUSH', key('wake', line), '1')
     end
   end
 end

@@ -47,7 +47,7 @@ function pools.get(model)
     pool = {
       model = model, limits = settings.limits(model), state = record.get(model), slots = slots,
       used = used, background = used > 0 and used - call('SCARD', key('sync-slots', model)) or 0,
-      parents = {}, ready_keys = {}, -- see queues.lua and shares.lua
+      parents = {}, open_shares = {}, -- see queues.lua and shares.lua
     }
     current.memo.pools[model] = pool
   end

@@ -63,7 +63,7 @@ end
 
 -- Lists a parent as ready or not, after its slots have changed or its queue has grown by `change`.
 local function file_parent(pool, share, parent, change)
-  local ready_parents, _, rank = shares.ready_parents(pool, share), first(parent.queue)
+  local ready_parents, _, rank = shares.ready_parents(share), first(parent.queue)
   local ready, was_ready = rank and parent.slots < parent.cap
   if ready then
     was_ready = call('ZADD', ready_parents, digits(rank), parent.name) == 0

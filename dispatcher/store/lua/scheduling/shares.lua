@@ -56,9 +56,8 @@ local function name_of(pool, share)
   return share.id:sub(#pool.model + 2)
 end
 
-function shares.ready_parents(pool, share)
-  pool.ready_keys[share.id] = pool.ready_keys[share.id] or key('ready', share.id)
-  return pool.ready_keys[share.id]
+function shares.ready_parents(share)
+  return key('ready', share.id)
 end
 
 local function is_at_cap(share)
@@ -92,7 +91,10 @@ end
 
 -- The tenant's share, with its slot time brought up to now. Call it before its slots or its waiters change.
 function shares.open(pool, tenant)
-  local state, share = pool.state, shares.get(pool, tenant)
+  local state, share = pool.state, pool.open_shares[tenant or '']
+  if share and share.round == state.round then return share end
+  share = shares.get(pool, tenant)
+  pool.open_shares[tenant or ''] = share
   if not share.weight then
     take_settings(pool, share)
     share.round, share.used, share.used_at, share.is_new = state.round, state.clock or 0, current.now, '1'
@@ -148,7 +150,7 @@ local function is_alone(pool, share)
 end
 
 local function move_forward(pool, share)
-  local _, rank = first(shares.ready_parents(pool, share))
+  local _, rank = first(shares.ready_parents(share))
   local position = rank and position_of(pool, share, rank)
   if position and position < share.position then move(pool, share, position) end
 end
@@ -176,7 +178,8 @@ end
 -- Puts an open share where it belongs in the rotation, after a change to its slots or its waiters.
 function shares.file(pool, share)
   local state, at_cap = pool.state, is_at_cap(share)
-  local rank = share.waiting and not at_cap and select(2, first(shares.ready_parents(pool, share)))
+  local _, rank
+  if share.waiting and not at_cap then _, rank = first(shares.ready_parents(share)) end
   if rank and not share.position then
     join(pool, share)
     move(pool, share, position_of(pool, share, rank))
@@ -185,10 +188,12 @@ function shares.file(pool, share)
   elseif not rank and share.position then
     move(pool, share, nil)
   end
-  count(state, share, 'tenant_capped', at_cap and share.waiting or nil)
-  count(state, share, 'parent_capped', not at_cap and share.behind_parent_cap or nil)
+  local tenant_capped, parent_capped = at_cap and share.waiting or nil, not at_cap and share.behind_parent_cap or nil
+  if tenant_capped ~= share.tenant_capped then count(state, share, 'tenant_capped', tenant_capped) end
+  if parent_capped ~= share.parent_capped then count(state, share, 'parent_capped', parent_capped) end
   if not (share.running or share.waiting) then
     state.weight = plus(state.weight, -share.weight)
+    pool.open_shares[name_of(pool, share)] = nil
     record.drop(share.id)
   end
 end
@@ -198,7 +203,7 @@ function shares.next_parent(pool)
   local head = first(key('rotation', pool.model))
   if not head then return false end
   local share = shares.open(pool, head:sub(POSITION_CHARS + 1))
-  local parent, rank = first(shares.ready_parents(pool, share))
+  local parent, rank = first(shares.ready_parents(share))
   if not parent then -- a key was deleted by hand
     call('ZREM', key('rotation', pool.model), head)
     return shares.file(pool, share)
