@@ -119,17 +119,17 @@ class Link:
 
     async def _exchange(self, connection: AbstractConnection) -> None:
         calls: list[_Call] = []
-        packed, size = [], 0
+        packed, size, extra_seconds = [], 0, 0.0
         while self._calls and len(calls) < _COMMANDS_A_WRITE and size < MIB:
             call = self._calls.popleft()
             if not call.reply.done():  # else its caller has given up
                 calls.append(call)
                 packed.append(_pack(call.command))
-                size += len(packed[-1])
+                size, extra_seconds = size + len(packed[-1]), max(extra_seconds, call.extra_seconds)
         self._calls.extendleft(reversed(calls))
         if not calls:
             return
-        async with asyncio.timeout(self.reply_seconds + size / MIB + max(call.extra_seconds for call in calls)):
+        async with asyncio.timeout(self.reply_seconds + size / MIB + extra_seconds):
             await connection.send_packed_command(b"".join(packed), check_health=False)
             for call in calls:
                 try:
@@ -182,8 +182,11 @@ async def pause_before_retry() -> None:
 
 def _pack(command: tuple[Argument, ...]) -> bytes:
     """Several times quicker than redis-py's asyncio packer, which is most of the cost of a short call."""
-    parts = [part if isinstance(part, bytes) else str(part).encode(errors="surrogatepass") for part in command]
-    return b"*%d\r\n" % len(parts) + b"".join(b"$%d\r\n%b\r\n" % (len(part), part) for part in parts)
+    packed = [b"*%d\r\n" % len(command)]
+    for part in command:
+        data = part if isinstance(part, bytes) else str(part).encode("utf-8", "surrogatepass")
+        packed.append(b"$%d\r\n%b\r\n" % (len(data), data))
+    return b"".join(packed)
 
 
 def _closed() -> DispatchError:

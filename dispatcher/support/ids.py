@@ -1,11 +1,11 @@
 """Ids for tasks, messages and calls."""
 
 import hashlib
-import secrets
+import os
 
 
 def new_id() -> str:
-    return secrets.token_hex(10)
+    return os.urandom(10).hex()
 
 
 def derived_id(content: str) -> str:

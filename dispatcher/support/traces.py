@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -31,12 +31,14 @@ def active_tracer() -> Tracer | None:
     return provider.get_tracer("dispatcher")
 
 
-@contextmanager
-def producing(subagent: object, task_id: object = None) -> Iterator[dict[str, str]]:
+def producing(subagent: object, task_id: object = None) -> AbstractContextManager[dict[str, str]]:
     """A span around a submission. Yields the fields that carry the trace to the task's worker."""
-    if not (tracer := active_tracer()):
-        yield {}
-        return
+    tracer = active_tracer()
+    return _producer_span(tracer, subagent, task_id) if tracer else nullcontext({})
+
+
+@contextmanager
+def _producer_span(tracer: Tracer, subagent: object, task_id: object) -> Iterator[dict[str, str]]:
     from opentelemetry.trace import SpanKind
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 

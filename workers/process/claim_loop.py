@@ -42,6 +42,7 @@ class TaskWorker(ArqWorker):
         self._runners = runners
         self._outcomes: deque[tuple[str, Outcome]] = deque()
         self._calls = itertools.count(1)
+        self._group = asyncio.TaskGroup()
         self._nudged = asyncio.Event()
         self._may_sleep = asyncio.Event()
         self._sleep_nonce = secrets.token_hex(8)  # a claim whose token has it is on its way from the sleep
@@ -58,9 +59,9 @@ class TaskWorker(ArqWorker):
         return [execution.attempt for execution in self.executions.copy().values()]
 
     async def main(self) -> None:
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._sleep_until_jobs())
-            group.create_task(self._watchdog())
+        async with self._group:
+            self._group.create_task(self._sleep_until_jobs())
+            self._group.create_task(self._watchdog())
             while True:
                 self._nudged.clear()
                 try:
@@ -159,13 +160,19 @@ class TaskWorker(ArqWorker):
         if reports:
             self._reported.set()
             self.on_end()
-        job_ids = [*map(self._accept, jobs)]
-        if self._outcomes:  # these are sent first, so that Redis works on them while this worker runs the new jobs
-            self.loop.call_soon(self._start, job_ids)
+        if self._outcomes and not self._doubtful:
+            self._group.create_task(self._start_behind_next_call(jobs))
         else:
-            self._start(job_ids)
+            for job in jobs:
+                self._start(job)
 
-    def _accept(self, job: Job) -> str:
+    async def _start_behind_next_call(self, jobs: list[Job]) -> None:
+        """The waiting outcomes are sent first, so that Redis works on them while this worker takes up the new jobs."""
+        await asyncio.sleep(0)  # the link writes in this turn of the event loop
+        for job in jobs:
+            self._start(job)
+
+    def _start(self, job: Job) -> Attempt:
         # A Redis that has lost its last writes offers a job again, perhaps to the worker that still runs it.
         job_id, attempt = f"{job.task.id}:{job.claim.token}", Attempt(self._host, job)
         self.executions[job_id] = Execution(attempt, self._runners, self.loop)
@@ -173,11 +180,8 @@ class TaskWorker(ArqWorker):
             attempt.parking.leave_worker()
         if not self._claiming():
             attempt.stop("hand_back")
-        return job_id
-
-    def _start(self, job_ids: list[str]) -> None:
-        for job_id in job_ids:
-            self.tasks[job_id] = self.loop.create_task(self._run_job(job_id))
+        self.tasks[job_id] = self.loop.create_task(self._run_job(job_id))
+        return attempt
 
     async def _run_job(self, job_id: str) -> None:
         execution = self.executions[job_id]
@@ -230,10 +234,10 @@ class TaskWorker(ArqWorker):
 
     async def _start_on_waking(self, job: Job) -> None:
         await self._host.capacity.take()  # an exchange that is under way holds every free place
-        job_id = self._accept(job)
+        attempt = self._start(job)
         if not self._takes_jobs():
-            self.executions[job_id].attempt.stop("hand_back")
-        self._start([job_id])
+            attempt.stop("hand_back")
+        await asyncio.sleep(0)  # the job goes ahead of the preparations for the next sleep
 
     async def _watchdog(self) -> None:
         """Redis signals when one of this worker's tasks is stopped. The interval catches a signal that was missed."""

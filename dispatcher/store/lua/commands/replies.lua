@@ -1,8 +1,9 @@
 -- A task and a request as callers see them.
 
 local deferred = require('lib.deferred')
-local index = require('model.index')
+local records = require('lib.records')
 local approvals = require('model.approvals')
+local index = require('model.index')
 local sessions = require('model.sessions')
 local teams = require('model.teams')
 local workers = require('model.workers')
@@ -21,8 +22,7 @@ end
 
 -- The task as callers see it: without the token, which would let them write for it.
 function replies.task(task)
-  local view = {}
-  for field, value in pairs(task) do view[field] = value end
+  local view = records.copy(task)
   view.waiting_on, view.session, view.expires_at = waiting_on(task), sessions.id(task), deadlines.of(task)
   view.token, view.fingerprint, view.reservations, view.waits, view.supervised = nil, nil, nil, nil, nil
   local request = task.asking and approvals.open_request(task)

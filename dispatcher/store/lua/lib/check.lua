@@ -115,6 +115,7 @@ local UTF8_SEQUENCES = {
 
 -- An id has to come back from a worker as the same bytes, so it must be valid UTF-8.
 function check.id(name, value)
+  if type(value) == 'string' and #value <= constants.MAX_ID_CHARS and value:find('^[\32-\126]+$') then return end
   check.text(name, value, math.huge)
   local plain = value
   if #value <= 4 * constants.MAX_ID_CHARS and value:find('[\128-\255]') then

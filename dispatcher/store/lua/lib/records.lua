@@ -82,6 +82,13 @@ function records.declare(name, fields)
   return kind
 end
 
+-- A copy of a record, which is not saved.
+function records.copy(value)
+  local copy = large(value.id)
+  for field, item in pairs(value) do copy[field] = item end
+  return copy
+end
+
 -- Forgets what the last call read.
 function records.begin()
   for at = 1, #entries do

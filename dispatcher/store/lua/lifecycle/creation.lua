@@ -121,7 +121,8 @@ function creation.create(a, place, team)
   if retry then return retry end
 
   local source = a.session and sessions.source(a.session, route.id, place)
-  local dependencies, held = gates.dependencies(a.after or {}, place)
+  local dependencies, held
+  if a.after then dependencies, held = gates.dependencies(a.after, place) end
   local starts_session = not (source or team or route.id == tasks.BATCH)
   budgets.check_room(place.request, starts_session and 1 or 0)
   if not place.nested then budgets.check_periods(place.tenant) end
@@ -131,7 +132,7 @@ function creation.create(a, place, team)
   if route.model and not held and not sync then
     backpressure.check(route, place)
   end
-  blobs.need(a.inputs or {})
+  if a.inputs then blobs.need(a.inputs) end
 
   local seq = next_number()
   task = task_record.get(a.task_id or redis.sha1hex(current.ns .. ':' .. seq .. ':' .. current.now):sub(1, 32))
@@ -150,7 +151,7 @@ function creation.create(a, place, team)
   if trace then tasks.set_payload(task, 'trace', trace) end
   if failed then task.retry_of, failed.retried_as, origin = failed.id, task.id, origins.after(failed) end
   origins.set(task, origin)
-  blobs.attach(task, a.inputs or {})
+  if a.inputs then blobs.attach(task, a.inputs) end
   if route.id == tasks.BATCH then task.total, task.run = a.total or 0, 1 end
   if place.batch then
     task.item, task.stage, task.order, task.run = a.step.item, a.step.stage, a.step.order, place.batch.run
@@ -163,7 +164,7 @@ function creation.create(a, place, team)
   end
   if team or task.team then teams.record(task, team and team.id or task.team) end
   trees.add(task)
-  gates.depend(task, dependencies)
+  if dependencies then gates.depend(task, dependencies) end
   telemetry.event('submitted', task)
   telemetry.count('submitted', task.model)
   if delayed then due.hold(task, 'delay', current.now + a.delay_ms) else admission.admit(task) end

@@ -63,7 +63,8 @@ end
 
 -- A task's entries, one for each scope that it is listed in. `rest` is what follows the scope.
 local function entries_of(task, rest)
-  local in_tenant, in_parent = task.tenant and TENANT .. task.tenant .. rest, task.nested and PARENT .. task.parent .. rest
+  local in_tenant = task.tenant and TENANT .. task.tenant .. rest
+  local in_parent = task.nested and PARENT .. task.parent .. rest
   return FLEET .. rest, REQUEST .. task.request .. rest, in_tenant or in_parent, in_tenant and in_parent
 end
 

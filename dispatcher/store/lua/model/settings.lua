@@ -91,8 +91,11 @@ local UNROUTED = {
 
 -- The {id, model, kind} that a subagent's name stands for.
 function settings.route(name)
-  check.id('subagent', name)
-  local route = current.config.routes[name] or current.config.routes[(name:lower():gsub('%s+', '-'))]
+  local route = current.config.routes[name]
+  if not route then
+    check.id('subagent', name)
+    route = current.config.routes[(name:lower():gsub('%s+', '-'))]
+  end
   if route and route.ambiguous then
     refuse('INVALID', 'subagent ' .. quote(name) .. ' is ambiguous: say ' .. table.concat(route.ambiguous, ' or '))
   end

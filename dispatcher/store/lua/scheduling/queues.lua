@@ -62,7 +62,7 @@ function queues.save()
 end
 
 -- Lists a parent as ready or not, after its slots have changed or its queue has grown by `change`.
-local function file_parent(pool, share, parent, change)
+local function file_parent(share, parent, change)
   local ready_parents, _, rank = shares.ready_parents(share), first(parent.queue)
   local ready, was_ready = rank and parent.slots < parent.cap
   if ready then
@@ -77,7 +77,7 @@ end
 
 local function refile(pool, parent)
   local share = shares.open(pool, parent.tenant)
-  file_parent(pool, share, parent, 0)
+  file_parent(share, parent, 0)
   shares.file(pool, share)
 end
 
@@ -162,7 +162,7 @@ function queues.add(task)
   db.gather('ZADD', key('waiters', task.model), task.id, digits(rank))
   call('ZADD', parent.queue, digits(rank), task.id)
   count_waiter(pool, share, rank, 1)
-  file_parent(pool, share, parent, 1)
+  file_parent(share, parent, 1)
   shares.file(pool, share)
 end
 
@@ -173,7 +173,7 @@ function queues.add_copies(task, copies)
   db.add_all(key('waiters', task.model), scores, copies.ids)
   db.add_all(parent.queue, scores, copies.ids)
   count_waiter(pool, share, rank, count)
-  file_parent(pool, share, parent, count)
+  file_parent(share, parent, count)
   shares.file(pool, share)
 end
 
@@ -195,7 +195,7 @@ function queues.leave(task, to_slot)
   local pool, share, parent = place_of(task)
   remove_waiter(pool, share, parent, task.id, ranks.of(task))
   if to_slot then take_slot(pool, share, parent, task) end
-  file_parent(pool, share, parent, -1)
+  file_parent(share, parent, -1)
   shares.file(pool, share)
 end
 
@@ -205,7 +205,7 @@ function queues.free_slot(task)
   shares.free_slot(pool, share, math.max(current.now - (task.slot_at or current.now), 0))
   pools.remove_holder(pool, task)
   if not task.lane then parent.slots = math.max(parent.slots - 1, 0) end
-  if parent.slots + 1 >= parent.cap and share.waiting then file_parent(pool, share, parent, 0) end
+  if parent.slots + 1 >= parent.cap and share.waiting then file_parent(share, parent, 0) end
   shares.file(pool, share)
   deferred.add('promote', task.model)
 end
@@ -236,7 +236,7 @@ function queues.next_waiter(model)
   -- It was deleted by hand.
   local share = shares.open(pool, parent.tenant)
   remove_waiter(pool, share, parent, id, rank)
-  file_parent(pool, share, parent, -1)
+  file_parent(share, parent, -1)
   shares.file(pool, share)
 end
 
