@@ -50,20 +50,20 @@ function db.call(command, name, ...)
   return reply
 end
 
--- For SADD, SREM, ZADD or ZREM, when the reply does not matter. A run of the same command on one key is sent as one,
--- before anything else is done with that key. ZADD takes `score`, as text.
-function db.gather(command, name, member, score)
+-- For SADD, SREM or ZREM of one member, and ZADD or HSET of one pair of texts, when the reply does not matter. A run of
+-- the same command on one key is sent as one, before anything else is done with that key.
+function db.gather(command, name, first, second)
   local run = runs[name]
   current.commands = current.commands + 1
   if not run or run.command ~= command then
     if run then flush(name) elseif heads[name] then heads[name] = nil end
-    runs[name] = { score or member, score and member, command = command, size = score and 2 or 1 }
-  elseif score then
+    runs[name] = { first, second, command = command, size = second and 2 or 1 }
+  elseif second then
     local size = run.size + 2
-    run[size - 1], run[size], run.size = score, member, size
+    run[size - 1], run[size], run.size = first, second, size
   else
     local size = run.size + 1
-    run[size], run.size = member, size
+    run[size], run.size = first, size
   end
 end
 

@@ -3,8 +3,10 @@
 
 local current = require('lib.current')
 local db = require('lib.db')
+local values = require('lib.values')
 
 local call, key = db.call, db.key
+local digits = values.digits
 
 local records = {}
 
@@ -55,7 +57,7 @@ local function as_stored(entry)
   return stored
 end
 
--- `fields` maps each name to 'text', 'number' or 'flag'. A flag is '1' or absent. Returns the kind's `get` and `drop`.
+-- `fields` maps each name to 'text', 'number' or 'flag'. A flag is '1' or absent. Returns the kind's functions.
 -- If the kind is given an `on_change(before, after)`, that is called for each record that is saved or dropped.
 function records.declare(name, fields)
   local loaded = {} -- id -> its entry
@@ -68,6 +70,11 @@ function records.declare(name, fields)
     entry = load(kind, id)
     loaded[id or ''] = entry
     return entry.value
+  end
+
+  -- Assigns a number to one field, without reading the record if this call has no other need of it.
+  function kind.set(id, field, number)
+    if loaded[id] then loaded[id].value[field] = number else db.gather('HSET', key(name, id), field, digits(number)) end
   end
 
   function kind.drop(id)

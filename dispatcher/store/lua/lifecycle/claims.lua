@@ -23,7 +23,7 @@ local claims = {}
 function claims.start(task, worker, token)
   if not task.started_at then telemetry.observe('wait_ms', task.model, current.now - task.created_at) end
   expiry.stop(task)
-  if task.model then pools.moved(task.model) end
+  if task.model then pools.moved_again(task.model) end
   task.state, task.at, task.worker, task.token = 'running', nil, worker, token
   task.attempts = (task.attempts or 0) + 1
   task.started_at, task.progress_at = task.started_at or current.now, current.now

@@ -43,32 +43,29 @@ local SETTINGS = {
 }
 accounts.SETTINGS = SETTINGS
 
--- `limit` holds a limit of the account's own, and `spent_at` the limit under which it was judged to be spent.
-function accounts.field_names(sum)
+-- Declares in a record's `fields` what an account keeps of one amount, and returns their names. `limit` holds a limit
+-- of the account's own, and `spent_at` the limit under which it was judged to be spent.
+function accounts.declare(fields, sum)
+  local used, reserved, unconfirmed = sum, 'reserved_' .. sum, 'unconfirmed_' .. sum
+  local limit, spent_at = 'limit_' .. sum, 'spent_at_' .. sum
+  fields[used], fields[reserved], fields[unconfirmed] = 'number', 'number', 'number'
+  fields[limit], fields[spent_at] = 'number', 'number'
+  fields.has_line = 'flag'
+  return { used = used, reserved = reserved, unconfirmed = unconfirmed, limit = limit, spent_at = spent_at }
+end
+
+local function declare_ledger(fields)
+  fields.unpriced_tokens = 'number' -- those that `cost` leaves out, as their model has no price
   return {
-    used = sum, reserved = 'reserved_' .. sum, unconfirmed = 'unconfirmed_' .. sum,
-    limit = 'limit_' .. sum, spent_at = 'spent_at_' .. sum,
+    input_tokens = accounts.declare(fields, 'input_tokens'), output_tokens = accounts.declare(fields, 'output_tokens'),
+    cost = accounts.declare(fields, 'cost'), sessions = accounts.declare(fields, 'sessions'),
   }
 end
 
-local FIELDS = {
-  input_tokens = accounts.field_names('input_tokens'), output_tokens = accounts.field_names('output_tokens'),
-  cost = accounts.field_names('cost'), sessions = accounts.field_names('sessions'),
-}
-
-local session_record = records.declare('budget:session', {
-  input_tokens = 'number',
-  output_tokens = 'number',
-  cost = 'number',
-  unpriced_tokens = 'number', -- those that `cost` leaves out, as their model has no price
-  reserved_input_tokens = 'number',
-  reserved_output_tokens = 'number',
-  reserved_cost = 'number',
-  unconfirmed_input_tokens = 'number',
-  unconfirmed_output_tokens = 'number',
-  unconfirmed_cost = 'number',
-  has_line = 'flag',
-})
+-- A session and a request keep the same fields.
+local session_record = records.declare('budget:session', {})
+local FIELDS = declare_ledger(session_record.fields)
+declare_ledger(requests.fields)
 
 -- scope -> amount -> limit
 local function limits_in(config)
@@ -84,12 +81,13 @@ local function limits_in(config)
 end
 
 local function copy(original)
-  local new = {}
-  for name, value in pairs(original) do new[name] = value end
-  return new
+  local same = {}
+  for name, value in pairs(original) do same[name] = value end
+  return same
 end
 
-function accounts.new(scope, name, record, fields, line)
+-- amount -> limit: the record's own, or else that of the settings.
+function accounts.limits(scope, record, fields)
   local defaults = settings.derived(limits_in)[scope]
   local limits = defaults
   for amount, names in pairs(fields) do
@@ -98,7 +96,12 @@ function accounts.new(scope, name, record, fields, line)
       limits[amount] = record[names.limit]
     end
   end
-  return { scope = scope, name = name, record = record, fields = fields, limits = limits, line = line }
+  return limits
+end
+
+local function new(scope, id, record)
+  local limits, line = accounts.limits(scope, record, FIELDS), key('budget-line', scope .. ':' .. id)
+  return { scope = scope, name = id, record = record, fields = FIELDS, limits = limits, line = line }
 end
 
 -- Whether the settings limit a scope. This reads no record.
@@ -124,19 +127,19 @@ function accounts.request(id)
   local record = requests.get(id)
   local account = current.memo.accounts[record]
   if not account then
-    account = accounts.new('request', id, record, FIELDS, key('budget-line:request', id))
+    account = new('request', id, record)
     current.memo.accounts[record] = account
   end
   return account
 end
 
 function accounts.session(id)
-  return accounts.new('session', id, session_record.get(id), FIELDS, key('budget-line:session', id))
+  return new('session', id, session_record.get(id))
 end
 
 accounts.drop_session = session_record.drop
 
--- `sum` is a key of field_names.
+-- `sum` is used, reserved or unconfirmed.
 function accounts.get(account, amount, sum)
   return account.record[account.fields[amount][sum]] or 0
 end

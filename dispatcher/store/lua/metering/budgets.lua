@@ -127,7 +127,7 @@ function budgets.charge(task, model, time, used, unconfirmed, held)
   if unconfirmed.cost then telemetry.count('unconfirmed_cost', model, nil, unconfirmed.cost) end
   if task.tenant then periods.record_spend(task.tenant, time, model, used, unconfirmed.cost or 0) end
   request.record.calls = plus(request.record.calls, 1)
-  db.gather('ZADD', key('sessions', task.request), session.name, digits(session.record.cost or 0))
+  db.gather('ZADD', key('sessions', task.request), digits(session.record.cost or 0), session.name)
   if task.ended_at then requests.touch(task.request) end
   if accounts.spent(request) then deferred.add('cancel_unstarted', task.request) end
 end

@@ -20,31 +20,22 @@ local periods = {}
 local DAY_MS, DAYS_KEPT = 86400000, 400
 periods.DAYS_KEPT = DAYS_KEPT
 
-local UNITS, NAMESPACE_SCOPES = { 'day', 'month' }, { day = 'namespace_day', month = 'namespace_month' }
+local UNITS = { 'day', 'month' }
+local TENANT_SCOPES = { day = 'tenant_day', month = 'tenant_month' }
+local NAMESPACE_SCOPES = { day = 'namespace_day', month = 'namespace_month' }
 
 local RECORD = {
-  day = 'number', -- which the next sums are of; absent until one is written
-  day_cost = 'number',
-  reserved_day_cost = 'number',
-  unconfirmed_day_cost = 'number',
-  limit_day_cost = 'number',
-  spent_at_day_cost = 'number',
+  day = 'number', -- which day the sums `day_cost` are of; absent until one is written
   month = 'number',
-  month_cost = 'number',
-  reserved_month_cost = 'number',
-  unconfirmed_month_cost = 'number',
-  limit_month_cost = 'number',
-  spent_at_month_cost = 'number',
   last_reserved = 'number', -- the cost that the latest call reserved
   turned_away = 'number', -- the calls since then that have had to wait for a period to turn
   spend_day = 'number', -- the latest day that is listed in `spend-days`
-  has_line = 'flag',
 }
 local tenant_record = records.declare('budget:tenant', RECORD)
 local namespace_record = records.declare('budget:namespace', RECORD)
 local FIELDS = {
-  day = { cost = accounts.field_names('day_cost') },
-  month = { cost = accounts.field_names('month_cost') },
+  day = { cost = accounts.declare(RECORD, 'day_cost') },
+  month = { cost = accounts.declare(RECORD, 'month_cost') },
 }
 
 -- The day on which a month begins. Months count from January 1970 too.
@@ -80,9 +71,12 @@ function periods.account(tenant, unit)
     record[unit], record.turned_away = nil, nil
     record[names.used], record[names.reserved], record[names.unconfirmed], record[names.spent_at] = nil, nil, nil, nil
   end
-  local line = key('budget-line', tenant and 'tenant:' .. tenant or 'namespace')
-  local account = accounts.new((tenant and 'tenant_' or 'namespace_') .. unit, tenant, record, fields, line)
-  account.unit, account.period, account.resets_at = unit, record[unit] or number, ends_at
+  local scope = (tenant and TENANT_SCOPES or NAMESPACE_SCOPES)[unit]
+  local account = {
+    scope = scope, name = tenant, record = record, fields = fields, limits = accounts.limits(scope, record, fields),
+    line = key(tenant and 'budget-line:tenant' or 'budget-line:namespace', tenant),
+    unit = unit, period = record[unit] or number, resets_at = ends_at,
+  }
   known[unit] = account
   return account
 end

@@ -15,31 +15,12 @@ local record = records.declare('budget:request', {
   supervised_at = 'number',
   tenant = 'text', -- '' once it has had a task with none
 
-  -- Spending (metering/accounts.lua).
+  -- Spending. metering/accounts.lua adds the sums and limits.
   calls = 'number',
-  sessions = 'number',
-  input_tokens = 'number',
-  output_tokens = 'number',
-  cost = 'number',
-  unpriced_tokens = 'number', -- those that `cost` leaves out, as their model has no price
-  reserved_input_tokens = 'number',
-  reserved_output_tokens = 'number',
-  reserved_cost = 'number',
-  unconfirmed_input_tokens = 'number',
-  unconfirmed_output_tokens = 'number',
-  unconfirmed_cost = 'number',
-  has_line = 'flag',
   temporary = 'flag', -- its own limits go with its tasks
-  limit_sessions = 'number',
-  limit_input_tokens = 'number',
-  limit_output_tokens = 'number',
-  limit_cost = 'number',
-  spent_at_input_tokens = 'number',
-  spent_at_output_tokens = 'number',
-  spent_at_cost = 'number',
 })
 
-requests.get, requests.drop = record.get, record.drop
+requests.get, requests.drop, requests.fields = record.get, record.drop, record.fields
 
 -- Notes activity, from which the request's retention counts.
 function requests.touch(request)

@@ -12,7 +12,7 @@ local retention = {}
 
 -- A batch's steps go with the batch.
 function retention.start(task)
-  if not task.item then db.gather('ZADD', key('unread'), task.id, current.now_text) end
+  if not task.item then db.gather('ZADD', key('unread'), current.now_text, task.id) end
 end
 
 function retention.stop(task)

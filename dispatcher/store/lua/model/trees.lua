@@ -67,7 +67,7 @@ function trees.counter(task)
 end
 
 function trees.add(task)
-  db.gather('ZADD', key('live', task.request), task.id, digits(task.seq))
+  db.gather('ZADD', key('live', task.request), digits(task.seq), task.id)
   local counter = trees.counter(task)
   counter.open = plus(counter.open, 1)
   if task.nested then

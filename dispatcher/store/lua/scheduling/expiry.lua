@@ -17,7 +17,7 @@ function expiry.start(task)
   local ttl_ms = task.ttl_ms or (task.lane and current.config.syncAcquireTimeoutMs)
   if not ttl_ms then
     task.queued_at = current.now
-    db.gather('ZADD', key('waiting', task.model), task.id, current.now_text)
+    db.gather('ZADD', key('waiting', task.model), current.now_text, task.id)
   elseif not task.expires_at and ttl_ms < constants.MAX_MS then
     task.expires_at = current.now + ttl_ms
     call('ZADD', key('expiry'), task.expires_at, task.id)

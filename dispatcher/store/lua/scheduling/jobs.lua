@@ -42,7 +42,7 @@ end
 function jobs.offer(task)
   local line = line_of(task)
   task.at = 'job'
-  db.gather('ZADD', key('jobs', line), task.id, digits(task.suspect or ranks.of(task)))
+  db.gather('ZADD', key('jobs', line), digits(task.suspect or ranks.of(task)), task.id)
   note(line, GROWN)
   if task.suspect then db.signal('suspects') end
 end

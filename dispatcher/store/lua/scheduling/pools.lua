@@ -61,6 +61,11 @@ function pools.moved(model)
   state.moved_at = current.now
 end
 
+-- The same, and quicker, for a model that is known to have had a task.
+function pools.moved_again(model)
+  record.set(model, 'moved_at', current.now)
+end
+
 function pools.moved_at(model)
   return record.get(model).moved_at or 0
 end

@@ -159,7 +159,7 @@ function queues.add(task)
   local rank, pool, share, parent = ranks.of(task), place_of(task)
   if not pool.state.moved_at then pools.moved(task.model) end
   task.at = 'queue'
-  db.gather('ZADD', key('waiters', task.model), task.id, digits(rank))
+  db.gather('ZADD', key('waiters', task.model), digits(rank), task.id)
   call('ZADD', parent.queue, digits(rank), task.id)
   count_waiter(pool, share, rank, 1)
   file_parent(share, parent, 1)
