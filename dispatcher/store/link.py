@@ -12,6 +12,7 @@ import random
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 REPLY_SECONDS = 5.0
 RETRY_SECONDS = 0.2
 _COMMANDS_A_WRITE = 500
+_BUFFERED_BYTES = 16_384  # well under the 64 KiB at which a transport makes its writer wait
 
 Argument = str | bytes | int | Key
 
@@ -129,8 +131,11 @@ class Link:
         self._calls.extendleft(reversed(calls))
         if not calls:
             return
-        async with asyncio.timeout(self.reply_seconds + size / MIB + extra_seconds):
+        seconds = self.reply_seconds + size / MIB + extra_seconds
+        # A write that cannot block does not wait for a timer to be set.
+        async with asyncio.timeout(seconds) if size > _BUFFERED_BYTES else nullcontext():
             await connection.send_packed_command(b"".join(packed), check_health=False)
+        async with asyncio.timeout(seconds):
             for call in calls:
                 try:
                     reply = await connection.read_response(disable_decoding=call.binary)

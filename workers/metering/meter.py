@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from functools import cached_property, partial
 from typing import TypeVar
 
 import structlog
@@ -43,10 +44,15 @@ class Meter:
     ) -> None:
         self._store = store.reservations
         self._claim = claim
-        self._reserver = Reserver(store, claim, slot, waiting)
+        self._make_reserver = partial(Reserver, store, claim, slot, waiting)
         self._settings = settings
         self._record = record
         self.reported = Spend()
+
+    @cached_property
+    def _reserver(self) -> Reserver:
+        """Every attempt has a meter, and many make no call."""
+        return self._make_reserver()
 
     async def call(self, call: Call[T], model: str, *fallback: str) -> T:
         """Sends the call when every limit allows it, charges it, and tries again while the provider's trouble may pass.

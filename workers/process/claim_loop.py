@@ -237,7 +237,8 @@ class TaskWorker(ArqWorker):
         attempt = self._start(job)
         if not self._takes_jobs():
             attempt.stop("hand_back")
-        await asyncio.sleep(0)  # the job goes ahead of the preparations for the next sleep
+        for _ in range(2):  # arq takes two turns of the event loop to start it, and the next sleep can wait for that
+            await asyncio.sleep(0)
 
     async def _watchdog(self) -> None:
         """Redis signals when one of this worker's tasks is stopped. The interval catches a signal that was missed."""

@@ -40,7 +40,7 @@ class Execution:
         self._loop = loop
         self._claimed_at = time.monotonic()
         self._watched = False
-        self._timer: asyncio.TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
         self._timeout: Ending | None = None
         self._retry_ms: int | None = None
         self._telling: asyncio.Task[None] | None = None
@@ -97,7 +97,10 @@ class Execution:
         attempt = self.attempt
         try:
             self._watched = not attempt.is_batch
-            self.watch()
+            if attempt.task.sync:  # its time may be up already
+                self.watch()
+            else:  # a task that never waits then needs no timer
+                self._timer = self._loop.call_soon(self.watch)
             attempt.check()
             attempt.runner = asyncio.current_task(self._loop)
             runner = await self._runners.get("batch" if attempt.is_batch else attempt.subagent.kind)
