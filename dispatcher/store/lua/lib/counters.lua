@@ -21,8 +21,8 @@ function counters.save()
   for name, sums in pairs(current.memo.counters or {}) do
     local fields, updates = {}, {}
     for field in pairs(sums) do fields[#fields + 1] = field end
-    if #fields <= 2 then
-      for i = 1, #fields do call('HINCRBY', name, fields[i], digits(sums[fields[i]])) end
+    if #fields == 1 then
+      call('HINCRBY', name, fields[1], digits(sums[fields[1]]))
     else
       for i, stored in ipairs(call('HMGET', name, unpack(fields))) do
         updates[2 * i - 1], updates[2 * i] = fields[i], digits((tonumber(stored) or 0) + sums[fields[i]])
