@@ -131,11 +131,11 @@ class Link:
         self._calls.extendleft(reversed(calls))
         if not calls:
             return
-        seconds = self.reply_seconds + size / MIB + extra_seconds
-        # A write that cannot block does not wait for a timer to be set.
-        async with asyncio.timeout(seconds) if size > _BUFFERED_BYTES else nullcontext():
+        deadline = asyncio.get_running_loop().time() + self.reply_seconds + size / MIB + extra_seconds
+        # A small write cannot block, so it needs no timeout and goes out sooner.
+        async with asyncio.timeout_at(deadline) if size > _BUFFERED_BYTES else nullcontext():
             await connection.send_packed_command(b"".join(packed), check_health=False)
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout_at(deadline):
             for call in calls:
                 try:
                     reply = await connection.read_response(disable_decoding=call.binary)

@@ -1,11 +1,14 @@
 """The Lua as a library: its modules, its contracts, and what happens when a function meets an error."""
 
+import json
+import math
 import re
 from pathlib import Path
 
 import pytest
+from redis import ResponseError
 
-from dispatcher import DispatchError
+from dispatcher import DispatchError, NotFoundError
 from dispatcher.store import library
 from dispatcher.store.linker import link
 from dispatcher.store.workers import Outcome
@@ -41,6 +44,23 @@ async def test_an_error_names_the_file_and_the_line(stage):
     file, line = re.search(r"\(at (\S+):(\d+)\)", str(raised.value)).groups()
     assert "XDEL" in (LUA / file).read_text().splitlines()[int(line) - 1]
     stage.redis.delete("dispatch:inbox:p")
+
+
+async def test_a_call_that_fails_half_way_leaves_nothing_behind_for_the_next(stage):
+    await stage.add("t")
+    with pytest.raises(ResponseError):
+        stage.fcall("heartbeat", json.dumps({"progress": [{"id": math.nan, "token": "x"}]}))
+    assert await stage.states("t") == ["pending"]
+
+
+async def test_no_record_outlives_its_call_whatever_it_holds(stage):
+    stage.check_for_leaks = False
+    await stage.add("t")
+    stage.redis.hset("dispatch:task:t", "id", "another")
+    await stage.client.get("t")
+    stage.redis.delete("dispatch:task:t")
+    with pytest.raises(NotFoundError):
+        await stage.client.get("t")
 
 
 async def finish_together(stage, *task_ids):

@@ -1,4 +1,5 @@
--- The state of the call that is running. `commands.entry` sets it anew for each call.
+-- The state of the call that is running. `commands.entry` sets it anew for each call, and resets what
+-- `lib.db` and `lib.records` keep for themselves.
 --   ns       the namespace
 --   prefix   what its keys start with: the namespace, on a cluster in braces, and a colon
 --   sharded  whether the server is a cluster

@@ -12,8 +12,10 @@ local prefix -- of the namespace's keys
 local runs -- key -> the arguments that `gather` has yet to send
 local heads -- key -> what `first` has read
 local signals -- channel -> true
-local number, stored_number -- the latest sequence number
+local number -- the latest sequence number that was given out
+local stored_number -- the one that Redis holds
 
+-- Starts a call, once `current.prefix` is set.
 function db.begin()
   prefix, runs, heads, signals, number = current.prefix, {}, {}, {}, nil
 end
@@ -50,8 +52,8 @@ function db.call(command, name, ...)
   return reply
 end
 
--- For SADD, SREM or ZREM of one member, and ZADD or HSET of one pair of texts, when the reply does not matter. A run of
--- the same command on one key is sent as one, before anything else is done with that key.
+-- For SADD, SREM or ZREM of a member, ZADD of a score and a member, or HSET of a field and a value, all as text, when
+-- the reply does not matter. A run of the same command on one key is sent as one, before anything else uses that key.
 function db.gather(command, name, first, second)
   local run = runs[name]
   current.commands = current.commands + 1
@@ -67,7 +69,7 @@ function db.gather(command, name, first, second)
   end
 end
 
--- As `gather`, for a whole list of arguments, which is sent now.
+-- Runs such a command with a list of arguments of any length.
 function db.call_with_all(command, name, arguments)
   if not arguments[1] then return end
   current.commands = current.commands + 1

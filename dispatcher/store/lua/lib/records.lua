@@ -10,7 +10,7 @@ local digits = values.digits
 
 local records = {}
 
--- The records that this call has read, in that order: {kind, name, value, flat}. `flat` is the hash as it was
+-- The records that this call has read, in that order: {kind, id, name, value, flat}. `flat` is the hash as it was
 -- read: names and values in turn. A record that was dropped has none.
 local entries = {}
 
@@ -40,9 +40,7 @@ local function load(kind, id)
     end
     value[field] = item
   end
-  local entry = { kind = kind, name = name, value = value, flat = flat }
-  entries[#entries + 1] = entry
-  return entry
+  return { kind = kind, id = id or '', name = name, value = value, flat = flat }
 end
 
 -- One table serves for all records, since making and collecting one for each would be much of a call's work.
@@ -68,7 +66,8 @@ function records.declare(name, fields)
     local entry = loaded[id or '']
     if entry then return entry.value end
     entry = load(kind, id)
-    loaded[id or ''] = entry
+    loaded[entry.id] = entry -- first, so that `begin` never meets an id that cannot be a table's key
+    entries[#entries + 1] = entry
     return entry.value
   end
 
@@ -100,7 +99,7 @@ end
 function records.begin()
   for at = 1, #entries do
     local entry = entries[at]
-    entry.kind.loaded[entry.value.id or ''] = nil
+    entry.kind.loaded[entry.id] = nil
   end
   entries = {}
 end
