@@ -7,11 +7,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Request
 from pydantic import BeforeValidator
 
+from dispatcher.config.edits import with_typed_values
 from dispatcher.config.values import MAX_COST, OptionalCount, optional, real
 from dispatcher.types import RequestUsage, Status
 from dispatcher.web.access import ADMIN_ONLY, is_admin
 from dispatcher.web.bodies import Body, SettingChanges
-from dispatcher.web.settings_card import SettingEdits, settings_view, with_typed_values
+from dispatcher.web.settings_card import SettingEdits, settings_view
 from dispatcher.web.site import Here, Id
 
 router = APIRouter(prefix="/api", tags=["limits"])

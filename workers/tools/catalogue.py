@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
-from dispatcher.config import Role, Settings
+from dispatcher.config import Role
 from dispatcher.tools.listing import DISPATCH_TOOLS
 from dispatcher.tools.tool import Tool
 from workers.mcp_servers.servers import Servers
@@ -35,13 +34,3 @@ def barred_by_role(role: Role, names: Iterable[str]) -> list[str]:
     """Those of `names` that the role's own permissions keep from its planner, whatever the settings say."""
     opt_in = {tool.name for tool in CHANGING_TOOLS}
     return [name for name in names if not role.planner.allows(name, default=name not in opt_in)]
-
-
-def denied_to_planner(name: str, settings: Settings) -> bool:
-    """With `plannerOnly`: every working tool, plus `deniedTools`, minus `allowedTools`."""
-    listed = name not in {tool.name for tool in COORDINATING_TOOLS} or matching_rule(name, settings.denied_tools)
-    return settings.planner_only and bool(listed) and not matching_rule(name, settings.allowed_tools)
-
-
-def matching_rule(name: str, rules: Iterable[str]) -> str | None:
-    return next((rule for rule in rules if fnmatchcase(name.lower(), rule.lower())), None)

@@ -14,13 +14,14 @@ from dispatcher.config import PLANNER, FleetConfig
 from dispatcher.errors import ClaimLostError, TaskFailedError
 from dispatcher.tools import reports
 from dispatcher.tools.listing import BASIC_TOOLS, described
+from dispatcher.tools.planner_access import denied_to_planner
 from dispatcher.tools.team import MEMBER_TOOLS
 from dispatcher.tools.tool import MAX_REPLY_CHARS, Reply, Tool
 from workers.attempt.attempt import Attempt
 from workers.programs import environment
 from workers.tools import asking
 from workers.tools.caller import TaskCaller
-from workers.tools.catalogue import CHANGING_TOOLS, COORDINATING_TOOLS, READING_TOOLS, denied_to_planner
+from workers.tools.catalogue import CHANGING_TOOLS, COORDINATING_TOOLS, READING_TOOLS
 from workers.tools.instructions import instructions
 from workers.tools.workspace import ToolWorkspace
 

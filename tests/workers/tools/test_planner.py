@@ -10,10 +10,12 @@ import pytest
 
 from dispatcher import TaskFailedError
 from dispatcher.config import PLANNER
+from dispatcher.tools.planner_access import COORDINATING
 from tests.support.fleet import eventually
 from tests.support.folders import write_files
 from tests.support.provider import Provider, Reply, ToolCall
 from tests.support.scripts import by_model, calls_to, last_json, together, use, write_role
+from workers.tools.catalogue import COORDINATING_TOOLS
 from workers.tools.toolbox import MAX_WORKING_CALLS
 
 WORKING = {"Read", "Grep", "Glob", "Write", "Edit", "Bash"}
@@ -409,3 +411,7 @@ async def test_compress_in_a_follow_up_keeps_the_first_goal_and_the_current_one(
     assert result == "three"
     summary = "Your own summary of the conversation so far:\nlate"
     assert provider.calls[-1].transcript == f"the goal\n\nthe follow-up\n\n{summary}"
+
+
+def test_the_settings_know_each_coordinating_tool_that_a_worker_has():
+    assert {tool.name for tool in COORDINATING_TOOLS} == COORDINATING
