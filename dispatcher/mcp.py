@@ -17,6 +17,7 @@ from mcp.server.stdio import stdio_server
 
 from dispatcher.client.requests import watch_inbox
 from dispatcher.client.tasks import stop
+from dispatcher.client.tenants import check_owner
 from dispatcher.errors import DispatchError
 from dispatcher.limits import PAGE_CHARS
 from dispatcher.support.ids import new_id
@@ -106,6 +107,8 @@ class Connection(Caller):
 
 
 async def make_server(connection: Connection) -> Server[Any]:
+    if connection.tenant is not None:  # or the host would be told another tenant's news
+        await check_owner(connection.client, connection.request, connection.tenant)
     tools = {tool.name: tool for tool in DISPATCH_TOOLS}
 
     async def list_tools(_: ServerRequestContext[Any], __: object) -> types.ListToolsResult:

@@ -346,7 +346,7 @@ class TaskFilter(TypedDict, total=False):
     tenant: str | None
     request: Annotated[str | None, "Every task of the request."]
     parent: Annotated[str | None, "Only the request's top-level tasks."]
-    child_of: Annotated[str | None, "The children of a task."]
+    child_of: Annotated[str | Task | None, "The children of a task."]
     retried: bool | None
 
 

@@ -73,7 +73,6 @@ async def apply(options: Options) -> None:
     role = read_role(options)
     async with connect(options) as client:
         before = await config_if_any(client)
-        FleetConfig(role.published, before.live if before else {}).check_prices()
         config = await client.publish(role)
         workers = (await client.status()).workers
 

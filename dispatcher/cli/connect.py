@@ -81,9 +81,9 @@ async def connect_to_settings(options: Options) -> AsyncIterator[Dispatcher]:
 async def _check_fleet(client: Dispatcher, options: Options, needs: Sequence[str]) -> None:
     for name in needs:
         route = await inspection.route(client, name)
-        if options.model and route["kind"] == "agent" and route["model"] != options.model:
+        if options.model and route.kind == "agent" and route.model != options.model:
             raise ConfigError(
-                f"the running fleet has {route['id']} on {route['model']}, and --model cannot change that: "
+                f"the running fleet has {route.id} on {route.model}, and --model cannot change that: "
                 "give it to `dispatcher up` or to the workers"
             )
     workers = (await client.status()).workers

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from dispatcher import ConflictError, Dispatcher
 from dispatcher.cli.connect import connect
 from dispatcher.cli.frame import Options, command
 from dispatcher.cli.printing import note
@@ -33,8 +32,6 @@ async def mcp(
         # A bad id, or a fleet with no settings, is refused now.
         async with aclosing(client.notifications(request, follow=False)) as notices:
             await anext(notices, None)
-        if tenant is not None:
-            await _refuse_other_tenant(client, request, tenant)
         note(f"serving as parent {request}")
         await serve_stdio(
             Connection(
@@ -47,10 +44,3 @@ async def mcp(
                 patience=wait,
             )
         )
-
-
-async def _refuse_other_tenant(client: Dispatcher, request: str, tenant: str) -> None:
-    """Or the host would be told that request's news."""
-    await client.tenant(tenant)  # which checks the name
-    if any(task.tenant != tenant for task in await client.tasks(request=request, limit=1)):
-        raise ConflictError(f"request {request!r} does not belong to tenant {tenant!r}: give another --parent")

@@ -38,9 +38,26 @@ async def update_config(self: Client, change: Callable[[FleetConfig], FleetConfi
 
 
 async def publish(self: Client, role: Role) -> FleetConfig:
-    """Makes the role's settings and subagents those of the fleet. Live values stay, and no worker replaces them."""
-    applied = role.published.model_copy(update={"applied": True})
-    return await _configure(self, lambda stored: FleetConfig(applied, stored.live if stored else {}))
+    """Makes the role's settings and subagents those of the fleet. Live values stay, and no worker replaces them.
+
+    It refuses a cost limit over an agent whose model has no price, as every worker would.
+    """
+
+    def checked(stored: FleetConfig | None) -> FleetConfig:
+        changed = _with_role(stored, role)
+        changed.check_prices()
+        return changed
+
+    return await _configure(self, checked)
+
+
+async def publish_locally(client: Client, role: Role) -> FleetConfig:
+    """For a local stack, which may be started for a handler alone. Its workers check the prices if they load agents."""
+    return await _configure(client, lambda stored: _with_role(stored, role))
+
+
+def _with_role(stored: FleetConfig | None, role: Role) -> FleetConfig:
+    return FleetConfig(role.published.model_copy(update={"applied": True}), stored.live if stored else {})
 
 
 async def _configure(client: Client, change: Callable[[FleetConfig | None], FleetConfig]) -> FleetConfig:

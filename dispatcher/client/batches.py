@@ -24,6 +24,7 @@ from dispatcher.errors import ConflictError, InvalidInputError, StillRunningErro
 from dispatcher.results.schema import schema_text
 from dispatcher.store import Store
 from dispatcher.store.refusals import MissingInputsError
+from dispatcher.store.tasks import Submission
 from dispatcher.support.ids import derived_id, new_id
 from dispatcher.support.traces import producing
 from dispatcher.types import Claim, Parent, State, Task, TaskError
@@ -106,7 +107,7 @@ async def start_batch_within(
     fields["task_id"] = task_id(digest) if callable(task_id) else task_id
     fields["description"] = options.get("description") or f"{total} items: {', '.join(s.name for s in checked)}"
     with producing(BATCH, fields["task_id"]) as trace:
-        task = await _submit(store, parent, fields | trace, spec.pace, chunks)
+        task = await _submit(store, parent, fields | {"trace": trace}, spec.pace, chunks)
     if not (task.error and options.get("rerun", True)):
         return task
     # A task that is retried gets the same children, whatever has changed.
@@ -149,7 +150,7 @@ async def batch(self: Client, batch_id: Task | str, *, results: bool = True) -> 
 
 async def live_versions(store: Store, stages: Sequence[Stage]) -> dict[int, set[str]]:
     """For each stage, the versions of its subagent that live workers have."""
-    ids = [(await store.tasks.route(stage.subagent or DELEGATE))["id"] for stage in stages]
+    ids = [(await store.tasks.route(stage.subagent or DELEGATE)).id for stage in stages]
     workers = (await store.views.status()).workers
     return {number: {w.versions[id] for w in workers if id in w.versions} for number, id in enumerate(ids)}
 
@@ -186,7 +187,7 @@ async def _routed(store: Store, stage: Stage) -> Stage:
         route = await store.tasks.route(subagent_id(stage.subagent or DELEGATE))
     except InvalidInputError as error:
         raise InvalidInputError(f"stage {stage.name!r}: {error}") from None
-    return replace(stage, subagent=route["id"])
+    return replace(stage, subagent=route.id)
 
 
 async def _unfinished_or_free(store: Store, first: str, *, fresh: bool) -> str:
@@ -199,7 +200,7 @@ async def _unfinished_or_free(store: Store, first: str, *, fresh: bool) -> str:
     return next((each for each in ids if each not in taken), new_id())
 
 
-async def _submit(store: Store, parent: Parent, fields: Mapping[str, Any], pace: str, chunks: list[Chunk]) -> Task:
+async def _submit(store: Store, parent: Parent, fields: Submission, pace: str, chunks: list[Chunk]) -> Task:
     """Uploads only what Redis says that it lacks, which it does once nothing else is wrong with the batch."""
     try:
         return await store.batches.start(parent, fields, pace)
@@ -225,7 +226,7 @@ async def binding_limit(store: Store, feed: StepFeed) -> Limit | None:
     if counts.total - counts.done - counts.failed <= task.live_children:
         return None
     if task.live_children < json.loads(feed.payload["pace"])["max_concurrency"]:
-        models = {(await store.tasks.route(stage.subagent or DELEGATE))["model"] for stage in feed.stages}
+        models = {(await store.tasks.route(stage.subagent or DELEGATE)).model for stage in feed.stages}
         if any(pool.model in models and 2 * pool.waiting >= pool.max_queue_depth for pool in status.pools):
             return "queue_full"
     return "max_concurrency"

@@ -48,7 +48,7 @@ async def dispatch_many(
     once = partial(with_inputs, self._store, spec.sources, submission.offer_next)
     try:
         with producing(spec.fields["subagent"]) as trace:
-            spec.fields.update(trace)
+            spec.fields["trace"] = trace
             while submission.count < len(texts):
                 await (self._backpressure.submit(parent_id(parent), once) if wait_for_room else once())
     except DispatchError as error:

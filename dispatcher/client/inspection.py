@@ -5,14 +5,14 @@ from __future__ import annotations
 from dispatcher.client.base import Client
 from dispatcher.store.library import DURATION_BUCKETS_MS
 from dispatcher.store.settings import StoredConfig
+from dispatcher.store.tasks import Route
 from dispatcher.store.views import Counter, Glance
 from dispatcher.types import Event
 
 __all__ = ["DURATION_BUCKETS_MS", "Counter", "StoredConfig"]
 
 
-async def route(client: Client, subagent: str) -> dict[str, str]:
-    """The subagent's `id`, `model` and `kind`."""
+async def route(client: Client, subagent: str) -> Route:
     return await client._store.tasks.route(subagent)
 
 
@@ -44,4 +44,4 @@ async def server(client: Client) -> tuple[str, dict[str, str]]:
 
 async def audit(client: Client) -> list[str]:
     """A line for each slot or counter that is wrong."""
-    return await client._store.maintenance.audit(mend=False)
+    return await client._store.maintenance.audit(repair=False)

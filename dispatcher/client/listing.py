@@ -28,9 +28,11 @@ _CHOICES = {
 
 
 async def tasks(
-    self: Client, *, limit: int = 100, before: Task | int | None = None, **filters: Unpack[TaskFilter]
+    self: Client, *, limit: int = 100, before: Task | str | int | None = None, **filters: Unpack[TaskFilter]
 ) -> list[Task]:
     """The newest tasks that match every filter. For the next page, give the last task of this one as `before`."""
+    if isinstance(before, str):
+        before = await self._store.tasks.get(before)
     start = before.sequence if isinstance(before, Task) else before
     return [task async for task in self._store.lists.matching(checked(filters), limit, start)]
 
@@ -88,4 +90,5 @@ def checked(filters: TaskFilter) -> TaskFilter:
     for name, choices in _CHOICES.items():
         if (value := filters.get(name)) not in (None, *choices):
             raise InvalidInputError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
-    return filters
+    parent = filters.get("child_of")
+    return filters if parent is None else filters | {"child_of": id_of(parent)}

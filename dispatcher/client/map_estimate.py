@@ -20,7 +20,7 @@ async def estimate_rest(
         for amount in ("cost", "input_tokens", "output_tokens", "seconds", "steps")
     )
     config, status = await admin.config(client), await admin.status(client)
-    pools = [config.pool(model) for model in {(await client._store.tasks.route(s))["model"] for s in job.subagents}]
+    pools = [config.pool(model) for model in {(await client._store.tasks.route(s)).model for s in job.subagents}]
     at_once = min(
         job.options.get("max_concurrency") or DEFAULT_CONCURRENCY,
         sum(min(pool.max_active_per_parent, pool.max_concurrent - pool.sync_reserved_slots) for pool in pools),

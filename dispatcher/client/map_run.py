@@ -83,7 +83,7 @@ class MapRun:
 
     async def _say_what_workers_lack(self) -> None:
         if unserved := (await self._store.views.status()).unserved:
-            ours = {(await self._store.tasks.route(name))["id"] for name in self._job.subagents}
+            ours = {(await self._store.tasks.route(name)).id for name in self._job.subagents}
             notices = [f"{each}. The items wait until one can" for each in unserved if each.subagent in ours]
             self._say_all(notice for notice in notices if self._job.reword(notice) not in self._notices)
 
@@ -111,7 +111,7 @@ class MapRun:
     async def _versions(self) -> dict[int, set[str]]:
         """Those of the live workers, by stage. If there is work to do, it waits until each stage has a worker."""
         output = self._output
-        if "command" in [(await self._store.tasks.route(name))["kind"] for name in self._job.subagents]:
+        if "command" in [(await self._store.tasks.route(name)).kind for name in self._job.subagents]:
             # An edit to a command's script counts at once, but a worker tells of it only when it renews its lease.
             await asyncio.sleep(min((await admin.config(self._client)).settings.lease_ms / 4000, 3))
         versions = await batches.live_versions(self._store, output.stages)

@@ -1,8 +1,8 @@
 """The options of a task and of a batch, declared once.
 
 The keyword arguments of the verbs, the bodies of the HTTP routes and the fields that the store is sent all follow from
-these classes. To add an option whose value is plain JSON, add a line here, and its check to lua/lifecycle/creation.lua.
-The text in `Annotated` is its description in the OpenAPI document.
+these classes. To add an option whose value is plain JSON, add a line here and to the store's `Submission`, and its
+check to lua/lifecycle/creation.lua. The text in `Annotated` is its description in the OpenAPI document.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ from dispatcher.errors import InvalidInputError
 from dispatcher.limits import MAX_MS, MAX_PRIORITY, MAX_PROMPT_BYTES, MIB
 from dispatcher.results.schema import schema_text
 from dispatcher.results.typed import schema_of
+from dispatcher.store.tasks import Submission
 from dispatcher.support.ids import new_id
 from dispatcher.types import Claim, Input, Parent, Task
 
@@ -73,14 +74,14 @@ class BatchOptions(ItemOptions, total=False):
 class TaskSpec:
     """A task that is ready to submit. The store checks the values of its fields."""
 
-    fields: dict[str, Any]
+    fields: Submission
     sources: list[Source]  # of its inputs, for when Redis lacks them
 
     @classmethod
     async def of(cls, subagent: str | None, prompt: Prompt, options: TaskOptions, output_type: Any = None) -> Self:
         """`subagent` is None for a task on a team's board."""
         refuse_unknown(options, TaskOptions.__optional_keys__)
-        fields: dict[str, Any] = {**options, "prompt": prompt_text(prompt)}
+        fields = cast("Submission", {**options, "prompt": prompt_text(prompt)})  # the rest is converted below
         # Lua folds the case of ASCII alone.
         fields["subagent"] = subagent_id(subagent) if isinstance(subagent, str) else subagent
         if fields.get("task_id") is None:
@@ -104,15 +105,15 @@ class TaskSpec:
 
     @property
     def id(self) -> str:
-        return str(self.fields["task_id"])
+        return self.fields["task_id"]
 
 
 @dataclass(frozen=True, slots=True)
 class BatchSpec:
     """A batch that is ready to submit, but for its id."""
 
-    content: dict[str, Any]  # the fields that make it the batch that it is
-    extras: dict[str, Any]  # its other fields
+    content: Submission  # the fields that make it the batch that it is
+    extras: Submission  # its other fields
     pace: str  # JSON, for its driver. It may differ when the same batch is submitted again
 
     @classmethod
@@ -122,14 +123,14 @@ class BatchSpec:
         if len(stages) > MAX_PROMPT_BYTES:
             raise InvalidInputError(f"the stages are over {MAX_PROMPT_BYTES // MIB} MiB in all; send text as inputs")
         extras: dict[str, Any] = {name: value for name, value in options.items() if name not in _OF_THE_CALL}
-        content = {"prompt": stages, "inputs": items, "total": total, "cwd": extras.pop("cwd", None)}
+        content: Submission = {"prompt": stages, "inputs": items, "total": total, "cwd": extras.pop("cwd", None)}
         pace = {"max_concurrency": DEFAULT_CONCURRENCY}
         for name, (least, most) in _PACE_RANGES.items():
             if (value := extras.pop(name, None)) is not None:
                 if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
                     raise InvalidInputError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}")
                 pace[name] = value
-        return cls(content, extras, json.dumps(pace))
+        return cls(content, cast("Submission", extras), json.dumps(pace))
 
 
 def id_of(task: Task | str) -> str:

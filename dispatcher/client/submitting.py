@@ -76,7 +76,7 @@ async def submit(
     """The store gives the sync lane to top-level callers alone."""
     store = client._store
     with producing(spec.fields["subagent"], spec.id) as trace:
-        once = partial(store.tasks.submit, parent, {**spec.fields, **trace, "sync": sync or None})
+        once = partial(store.tasks.submit, parent, spec.fields | {"trace": trace, "sync": sync or None})
         if spec.sources:
             once = partial(with_inputs, store, spec.sources, once)
         if not wait_for_room:

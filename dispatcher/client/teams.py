@@ -57,7 +57,7 @@ class Team:
         """Gives a task to a member, or to the first that is idle. The options are those of `dispatch`, less session."""
         spec = await TaskSpec.of(None, prompt, options)
         with producing(member or self.name, spec.id) as trace:
-            assign = partial(self._store.teams.assign, self.name, self._parent, member, spec.fields | trace)
+            assign = partial(self._store.teams.assign, self.name, self._parent, member, spec.fields | {"trace": trace})
             return await with_inputs(self._store, spec.sources, assign)
 
     async def send(self, member: str, text: str, *, message_id: str | None = None) -> Task | None:

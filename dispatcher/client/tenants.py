@@ -5,9 +5,10 @@ from __future__ import annotations
 from decimal import Decimal
 from typing import Annotated, Any, TypedDict, Unpack
 
+from dispatcher.client import listing
 from dispatcher.client.base import Client
 from dispatcher.client.specs import refuse_unknown
-from dispatcher.errors import InvalidInputError
+from dispatcher.errors import ConflictError, InvalidInputError
 from dispatcher.store.tenants import WEIGHT_UNIT
 from dispatcher.support.money import nanos
 from dispatcher.types import DailySpend, Tenant
@@ -51,6 +52,13 @@ async def tenant_spend(self: Client, name: str | None = None, *, days: int = DEF
     store = self._store.tenants
     names = [name] if name is not None else [each async for page in store.pages_of_names() for each in page]
     return [row for each in names for row in await store.daily_spend(each, days)]
+
+
+async def check_owner(client: Client, request: str, name: str) -> None:
+    """Raises ConflictError if the request has tasks that are not this tenant's."""
+    await tenant(client, name)  # which checks the name
+    if any(task.tenant != name for task in await listing.tasks(client, request=request, limit=1)):
+        raise ConflictError(f"request {request!r} does not belong to tenant {name!r}: give another parent")
 
 
 def _stored(setting: str, value: Any) -> Any:

@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from dispatcher.client import Dispatcher, inspection
+from dispatcher.client.admin import publish_locally
 from dispatcher.config import DEFAULT_NAMESPACE, load_role
 from dispatcher.config.environment import NAMESPACE_VARIABLE, REDIS_URL_VARIABLE
 from dispatcher.errors import ConfigError, InvalidInputError
@@ -87,9 +88,9 @@ async def local_stack(
 
     async with _server(home if persistent else None, log_level("info" if persistent else "error"), env) as supervisor:
         async with Dispatcher(supervisor.url, namespace) as client:
-            await client.publish(role)
+            await publish_locally(client, role)
             routes = [await inspection.route(client, name) for name in needs]
-            models = [route["model"] for route in routes if route["kind"] == "agent"] if needs else None
+            models = [route.model for route in routes if route.kind == "agent"] if needs else None
             dead = {worker.id for worker in (await client.status()).workers}  # their leases have yet to run out
             given, path = str(role.path.absolute()), [os.path.abspath(entry) for entry in sys.path]
             grace = _PERSISTENT_GRACE_SECONDS if persistent else 0

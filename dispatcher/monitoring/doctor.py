@@ -250,7 +250,7 @@ def _server(address: str, info: dict[str, str]) -> Iterator[Finding]:
         yield Finding("problem" if used >= cap else "warning", "redis", text, advice)
 
     if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
-        yield Finding("problem", "redis", "its last write to disk failed", "see its log, and free or mend the disk")
+        yield Finding("problem", "redis", "its last write to disk failed", "see its log, and free or repair the disk")
     elif info.get("aof_enabled") == "1":
         yield Finding("ok", "redis", "its append-only file is on")
     else:
@@ -300,7 +300,7 @@ def _invariants(faults: list[str]) -> Iterator[Finding]:
     if not faults:
         yield Finding("ok", "fleet", "every slot and counter agrees with the tasks")
     for fault in faults[:FAULTS_SHOWN]:
-        yield Finding("problem", "fleet", fault, "`dispatcher sweeper` mends this at its next global sweep")
+        yield Finding("problem", "fleet", fault, "`dispatcher sweeper` repairs this at its next global sweep")
     if len(faults) > FAULTS_SHOWN:
         yield Finding("problem", "fleet", f"and {len(faults) - FAULTS_SHOWN} more of the kind")
 

@@ -19,9 +19,9 @@ class Maintenance(Part):
                 return float(reply) / 1000
         return None
 
-    async def audit(self, *, mend: bool) -> list[str]:
+    async def audit(self, *, repair: bool) -> list[str]:
         """Checks every slot holder and counter, and returns a line for each fault."""
-        return [finding async for finding in self._sweep_holders("audit", mend=mend)]
+        return [finding async for finding in self._sweep_holders("audit", repair=repair)]
 
     async def take_faults(self) -> list[str]:
         """The errors that Redis functions have met and survived since the last call, oldest first."""

@@ -7,7 +7,10 @@ import secrets
 from collections.abc import Callable
 from typing import NamedTuple
 
+from pydantic import ValidationError
+
 from dispatcher.config import FleetConfig, Published
+from dispatcher.errors import ConfigError
 from dispatcher.store.functions import Part, encode
 
 
@@ -22,7 +25,11 @@ class SettingsStore(Part):
         reply = await self._redis.call("settings", unless)
         if not reply:
             return None
-        published = Published.model_validate_json(reply["published"])
+        try:
+            published = Published.model_validate_json(reply["published"])
+        except ValidationError as error:
+            key = ".".join(map(str, error.errors()[0]["loc"]))
+            raise ConfigError(f"this release cannot read the fleet's {key}: upgrade it to that of the fleet") from None
         return StoredConfig(reply["revision"], FleetConfig(published, json.loads(reply["live"])))
 
     async def configure(

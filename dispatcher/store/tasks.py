@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, NotRequired, TypedDict
 
+from dispatcher.config.published import Kind
 from dispatcher.limits import MAX_PREVIEW_BYTES, PAGE_CHARS
 from dispatcher.store import decode
 from dispatcher.store.functions import Part, as_parent, encode
-from dispatcher.types import Claim, Parent, SentMessage, Task
+from dispatcher.types import Claim, Input, Parent, SentMessage, Task
 
 _CHARS_A_READ = 16 * PAGE_CHARS
 
@@ -25,13 +27,52 @@ class Excerpt:
     file_stamp: str | None
 
 
+class StepPlace(TypedDict):
+    item: int
+    stage: int
+    last: bool
+    order: NotRequired[int]
+
+
+class Submission(TypedDict, total=False):
+    """What the store is sent for a new task. lua/lifecycle/creation.lua checks each field. None counts as absent."""
+
+    task_id: str  # with one, the call is safe to repeat
+    subagent: str | None
+    prompt: str
+    description: str | None
+    tenant: str | None
+    session: str | None
+    after: list[str] | None
+    inputs: list[Input] | None
+    schema: str | None
+    cwd: str | os.PathLike[str] | None
+    priority: int | None
+    timeout_ms: int | None
+    waiter_ttl_ms: int | None
+    delay_ms: int | None
+    attended: bool | None
+    sync: bool | None
+    trace: str | None
+    redoes: str
+    total: int
+    step: StepPlace
+
+
+class Route(NamedTuple):
+    """What a subagent's name stands for."""
+
+    id: str
+    model: str
+    kind: Kind
+
+
 class Tasks(Part):
-    async def submit(self, parent: Parent, fields: Mapping[str, Any]) -> Task:
-        """`fields` are those of lua/lifecycle/creation.lua. A `task_id` among them makes the call safe to repeat."""
+    async def submit(self, parent: Parent, fields: Submission) -> Task:
         return decode.task(await self._redis.call_with("submit", {**fields, **as_parent(parent)}))
 
     async def submit_many(
-        self, parent: Parent, fields: Mapping[str, Any], first: int, prompts: Sequence[bytes]
+        self, parent: Parent, fields: Submission, first: int, prompts: Sequence[bytes]
     ) -> tuple[int, Iterator[Task]]:
         """Accepts at least one of the prompts, from the front: how many, and those tasks. Ids count from `first`."""
         reply = await self._redis.call("submit_many", encode({**fields, **as_parent(parent)}), first, *prompts)
@@ -45,9 +86,8 @@ class Tasks(Part):
         """The whole `prompt`, and if the task has them its `cwd`, and its `schema` and `inputs` as JSON."""
         return decode.pairs((await self._redis.call("payload", task_id))["texts"])
 
-    async def route(self, subagent: str) -> dict[str, str]:
-        """The subagent's `id`, `model` and `kind`."""
-        return dict(await self._redis.call("route", subagent))
+    async def route(self, subagent: str) -> Route:
+        return Route(**await self._redis.call("route", subagent))
 
     async def cancel(self, task_id: str) -> None:
         await self._redis.call("cancel", task_id)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from dispatcher.store import decode
 from dispatcher.store.functions import Part, as_parent
+from dispatcher.store.tasks import Submission
 from dispatcher.types import Member, Parent, Task, TeamStatus
 
 
@@ -32,8 +33,7 @@ class Teams(Part):
     async def disband(self, team: str, parent: Parent, call_id: str) -> None:
         await self._call_team("disband", team, parent, id=call_id)
 
-    async def assign(self, team: str, parent: Parent, member: str | None, fields: Mapping[str, Any]) -> Task:
-        """`fields` are as for `submit`."""
+    async def assign(self, team: str, parent: Parent, member: str | None, fields: Submission) -> Task:
         task = {name: value for name, value in fields.items() if value is not None}
         prompt = task.pop("prompt", None)
         return decode.task(await self._call_team("assign", team, parent, member=member, task=task, prompt=prompt))
@@ -74,6 +74,6 @@ def _roster(members: Iterable[tuple[str, str]]) -> list[dict[str, str]]:
     return [{"name": name, "subagent": subagent} for name, subagent in members]
 
 
-def _member(fields: Mapping[str, Any]) -> Member:
+def _member(fields: decode.Reply) -> Member:
     task = decode.task(fields["task"]) if fields.get("task") else None
     return Member(fields["name"], fields["subagent"], fields["session"], fields["state"], task, fields["unread"])

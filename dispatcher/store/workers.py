@@ -63,10 +63,16 @@ class Workers(Part):
         return HeartbeatReply(**await self._redis.call_with("heartbeat", fields))
 
     async def exchange(
-        self, worker: str, call: int, nonce: str, outcomes: Sequence[Outcome], room: int, *, suspects: bool = False
+        self, worker: str, call: int, nonce: str, outcomes: Sequence[Outcome], places: int, *, suspects: bool = False
     ) -> list[Job]:
-        """Reports outcomes and claims up to `room` tasks. `call` counts up, and the random `nonce` makes the tokens."""
-        fields = {"worker": worker, "call": call, "nonce": nonce, "room": room, "outcomes": [*map(_report, outcomes)]}
+        """Reports outcomes and claims up to `places` tasks. `call` counts up, and a random `nonce` makes the tokens."""
+        fields = {
+            "worker": worker,
+            "call": call,
+            "nonce": nonce,
+            "places": places,
+            "outcomes": [*map(_report, outcomes)],
+        }
         reply = await self._redis.call_with("exchange", fields | {"suspects": True} if suspects else fields)
         return _jobs(reply)
 

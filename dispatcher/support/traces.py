@@ -31,14 +31,14 @@ def active_tracer() -> Tracer | None:
     return provider.get_tracer("dispatcher")
 
 
-def producing(subagent: object, task_id: object = None) -> AbstractContextManager[dict[str, str]]:
-    """A span around a submission. Yields the fields that carry the trace to the task's worker."""
+def producing(subagent: object, task_id: object = None) -> AbstractContextManager[str | None]:
+    """A span around a submission. Yields its `trace`, the field that carries the span to the task's worker."""
     tracer = active_tracer()
-    return _producer_span(tracer, subagent, task_id) if tracer else nullcontext({})
+    return _producer_span(tracer, subagent, task_id) if tracer else nullcontext()
 
 
 @contextmanager
-def _producer_span(tracer: Tracer, subagent: object, task_id: object) -> Iterator[dict[str, str]]:
+def _producer_span(tracer: Tracer, subagent: object, task_id: object) -> Iterator[str | None]:
     from opentelemetry.trace import SpanKind
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -48,7 +48,7 @@ def _producer_span(tracer: Tracer, subagent: object, task_id: object) -> Iterato
     with current(span):
         headers: dict[str, str] = {}
         TraceContextTextMapPropagator().inject(headers)
-        yield {"trace": " ".join(headers[name] for name in _HEADERS if name in headers)} if headers else {}
+        yield " ".join(headers[name] for name in _HEADERS if name in headers) or None
 
 
 def context_of(trace: str | None) -> Context:

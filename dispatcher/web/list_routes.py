@@ -21,6 +21,9 @@ router = APIRouter(prefix="/api", tags=["lists"])
 class _Filter(Body):
     model_config = ConfigDict(strict=False)  # a query is all text
 
+    child_of: str | None = None
+    """The children of a task."""
+
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
 

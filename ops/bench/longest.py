@@ -109,7 +109,7 @@ async def _raised_limits(backlog: Backlog, log: SlowLog) -> None:
         await client.set_config({"maxConcurrent": _LARGEST_POOL_RECOUNTED})
     await backlog.claim_all()
     with log.watching("audit and views"):
-        if faults := await store.maintenance.audit(mend=True):
+        if faults := await store.maintenance.audit(repair=True):
             raise RuntimeError(faults[0])
         await asyncio.gather(store.maintenance.sample_budgets(), store.views.glance(), store.maintenance.supervise())
     await client.set_config({"maxConcurrent": UNLIMITED})

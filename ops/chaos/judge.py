@@ -149,7 +149,7 @@ def people_decide(entries: Entries) -> Iterator[str]:
 
 
 def nothing_left(entries: Entries) -> Iterator[str]:
-    """The store is sound and empties itself. No process fell over, and the sweeper had nothing to mend."""
+    """The store is sound and empties itself. No process fell over, and the sweeper had nothing to repair."""
     yield from (entry["problem"] for entry in entries["problem"])
     yield from (f"process {entry['pid']} logged {entry['line']}" for entry in entries["complaint"])
     yield from (f"process {e['pid']} exited with {e['status']}" for e in entries["exited"] if e["by_itself"])

@@ -56,7 +56,7 @@ class Service:
         return [self.pid, *self._children]
 
     def crash(self) -> None:
-        """Kills a worker process, and leaves its supervisor to mend that."""
+        """Kills a worker process, and leaves its supervisor to repair that."""
         for pid in self.pids[1:2]:
             self._record.add("crashed", pid=pid, task=None)
             with suppress(ProcessLookupError):
@@ -108,7 +108,7 @@ class Service:
         if " died" in event:  # the judge looks for the cause
             self._record.add("died", pid=line["pid"], reason=line["reason"])
             self._record.add("exited", pid=line["pid"], status=None, by_itself=False)
-        elif (line["level"] == "error" or event == "mended" or "exception" in line) and not _is_due_to_a_fault(line):
+        elif (line["level"] == "error" or event == "repaired" or "exception" in line) and not _is_due_to_a_fault(line):
             self._record.add("complaint", pid=self.pid, line=json.dumps(line))
 
 

@@ -1,5 +1,9 @@
 import json
 
+import pytest
+
+from dispatcher import ConfigError
+from dispatcher.config import load_role
 from tests.support.fleet import STOCK
 
 NO_URL = {"ROLEBOX_DISPATCH_REDIS_URL": ""}
@@ -77,6 +81,20 @@ async def test_apply_refuses_a_cost_limit_over_a_model_with_no_price(fleet):
     result = await fleet.cli("config", "apply")
     assert (result.returncode, fleet.redis.dbsize()) == (2, 0)
     assert "local/dark has no known price" in result.stderr
+    with pytest.raises(ConfigError, match="local/dark has no known price"):
+        await fleet.client.publish(load_role(fleet.folder / "role.yaml"))
+    assert fleet.redis.dbsize() == 0
+
+
+async def test_a_setting_of_a_later_release_asks_for_an_upgrade(fleet):
+    await fleet.publish()
+    published = json.loads(fleet.redis.hget("dispatch:config", "published"))
+    published["settings"]["maxNovelty"] = 1
+    fleet.redis.hset("dispatch:config", "published", json.dumps(published))
+    result = await fleet.cli("config", "show")
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+    assert "settings.maxNovelty: upgrade" in result.stderr
+    fleet.redis.delete("dispatch:config")
 
 
 async def test_the_namespace_option_wins_over_its_variable(fleet):

@@ -104,6 +104,11 @@ async def test_every_verb_takes_a_task_in_place_of_its_id(fleet):
     assert again.session == second.id and (await client.cancel(again)).state == "cancelled"
     batch = await client.wait(await client.start_batch(["x"], [{"name": "s", "subagent": "echo"}], parent="p"))
     assert (await client.batch(batch)).ok
+    (step,) = await client.tasks(child_of=batch)
+    assert (await client.count(child_of=batch)).total == 1 and await client.failures(child_of=batch) == []
+    assert await client.cancel_all(child_of=batch) == 0 and not (await client.retry_all(child_of=batch)).retried
+    for before in (step, step.id):
+        assert [task.id for task in await client.tasks(before=before, limit=1)] == [batch.id]
 
 
 def test_the_hints_carry_through_to_mypy(tmp_path):

@@ -116,7 +116,7 @@ def repeat(kind, **fields):
         (change("tenant_usage", reserved=0.01), "t still has $0.01 reserved"),
         (repeat("died", pid=2), "worker process 2 died"),
         (change("exited", by_itself=True), "process 1 exited"),
-        (lambda record: record["complaint"].append({"pid": 1, "line": "mended"}), "logged mended"),
+        (lambda record: record["complaint"].append({"pid": 1, "line": "repaired"}), "logged repaired"),
         (lambda record: record["problem"].append({"problem": "still held"}), "still held"),
     ],
 )

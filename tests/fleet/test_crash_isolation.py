@@ -205,7 +205,7 @@ async def test_a_suspect_that_waits_for_a_process_can_be_cancelled(fleet):
     assert (await fleet.client.status()).unclaimed == 2
     await fleet.client.cancel(tasks[0])
     assert (await fleet.client.status()).unclaimed == 1
-    assert await fleet.store.maintenance.audit(mend=False) == []
+    assert await fleet.store.maintenance.audit(repair=False) == []
 
 
 async def test_the_guides_example_prints_what_it_says(fleet):

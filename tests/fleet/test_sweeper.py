@@ -88,12 +88,12 @@ async def test_it_mends_orphans_and_drifted_counters(stage, finding):
         await stage.add(task_id)
     if "job" not in finding:
         await stage.claim(1)
-    assert await stage.store.maintenance.audit(mend=False) == []
+    assert await stage.store.maintenance.audit(repair=False) == []
     DAMAGE[finding](stage.redis)
-    assert finding in (await stage.store.maintenance.audit(mend=False))[0]
+    assert finding in (await stage.store.maintenance.audit(repair=False))[0]
 
     await (await sweeps(stage)).audit_slots()
-    assert await stage.store.maintenance.audit(mend=False) == []
+    assert await stage.store.maintenance.audit(repair=False) == []
     check_invariants(stage.redis)
     assert stage.slots() == {"first", "second"}
     assert set(await stage.drain()) >= {"second", "third"}

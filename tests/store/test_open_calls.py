@@ -103,5 +103,5 @@ async def test_the_audit_frees_the_open_call_of_a_task_that_was_deleted_by_hand(
     await reserve(stage, gone, 1), await reserve(stage, gone, 2)
     assert await reserve(stage, waiting) == FULL
     stage.redis.delete("dispatch:task:gone")
-    await stage.store.maintenance.audit(mend=True)
+    await stage.store.maintenance.audit(repair=True)
     assert await reserve(stage, waiting) == Grant()

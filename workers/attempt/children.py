@@ -198,7 +198,8 @@ async def waiting_for(attempt: Attempt, task_id: str) -> AsyncIterator[Task]:
 def _content(subagent: str, spec: TaskSpec, options: TaskOptions) -> tuple[object, ...]:
     """What makes a child the same child. A task that started under an earlier release must arrive at the same ids."""
     fields = spec.fields
-    inputs = None if fields.get("inputs") is None else [(each.name, each.digest) for each in fields["inputs"]]
+    given = fields.get("inputs")
+    inputs = None if given is None else [(each.name, each.digest) for each in given]
     schema = fields.get("schema") if options.get("schema") is None else options["schema"]
     after = options["after"] if isinstance(options.get("after"), str) else fields.get("after")
     return subagent, fields["prompt"], inputs, [fields.get("session"), schema, after, fields.get("cwd")]

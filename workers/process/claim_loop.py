@@ -143,15 +143,15 @@ class TaskWorker(ArqWorker):
                 break
         capacity, jobs = self._host.capacity, []
         suspects = self._takes_suspects()
-        room = capacity.take_all() if suspects or self._takes_jobs() else 0
+        places = capacity.take_all() if suspects or self._takes_jobs() else 0
         self._woken = False
         try:
             outcomes = [outcome for _, outcome in reports]
             jobs = await self._store.workers.exchange(
-                self.id, next(self._calls), secrets.token_hex(8), outcomes, room, suspects=suspects
+                self.id, next(self._calls), secrets.token_hex(8), outcomes, places, suspects=suspects
             )
         finally:
-            capacity.give(room - len(jobs))
+            capacity.give(places - len(jobs))
         if suspects and not jobs:
             self._suspects_wait, self._woken = False, True
         for job_id, _ in reports:
@@ -160,7 +160,7 @@ class TaskWorker(ArqWorker):
         if reports:
             self._reported.set()
             self.on_end()
-        if self._outcomes and not self._doubtful:
+        if self._outcomes and not self._doubtful:  # reconciling would hand back jobs that are not yet started
             self._group.create_task(self._start_behind_next_call(jobs))
         else:
             for job in jobs:
@@ -209,7 +209,7 @@ class TaskWorker(ArqWorker):
         self._nudged.set()
 
     async def _sleep_until_jobs(self) -> None:
-        """Only a worker with room takes the wake token, so a full one keeps no job from the others."""
+        """Only a worker with a free place takes the wake token, so a full one keeps no job from the others."""
         link = Link(self._store.server, patience=None)
         try:
             while True:
@@ -237,7 +237,7 @@ class TaskWorker(ArqWorker):
         attempt = self._start(job)
         if not self._takes_jobs():
             attempt.stop("hand_back")
-        for _ in range(2):  # arq takes two turns of the event loop to start it, and the next sleep can wait for that
+        for _ in range(2):  # lets the job start before the next pop is sent, which takes two turns of the event loop
             await asyncio.sleep(0)
 
     async def _watchdog(self) -> None:

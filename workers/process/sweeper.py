@@ -38,8 +38,8 @@ class Sweeps:
             pass
 
     async def audit_slots(self) -> None:
-        for finding in await self.store.maintenance.audit(mend=True):
-            log.warning("mended", finding=finding)
+        for finding in await self.store.maintenance.audit(repair=True):
+            log.warning("repaired", finding=finding)
         for fault in await self.store.maintenance.take_faults():
             log.error("a Redis function met an error and went on", error=fault)
 

@@ -12,7 +12,6 @@ import json
 import time
 from collections import defaultdict
 from functools import partial
-from typing import Any
 
 import structlog
 
@@ -32,6 +31,7 @@ from dispatcher.errors import (
 )
 from dispatcher.store.batches import Step
 from dispatcher.store.signals import Watch
+from dispatcher.store.tasks import StepPlace, Submission
 from dispatcher.support.text import encodable, one_line
 from workers.attempt.attempt import Attempt
 from workers.attempt.host import Host
@@ -88,7 +88,7 @@ class Driver:
         """
         # Stages on one model share a line, in which later stages go first. A full queue holds up no other model.
         models = [
-            (await self._attempt.store.tasks.route(stage.subagent or DELEGATE))["model"] for stage in self._feed.stages
+            (await self._attempt.store.tasks.route(stage.subagent or DELEGATE)).model for stage in self._feed.stages
         ]
         lines = {model: asyncio.PriorityQueue[tuple[int, int]]() for model in models}
         self._lines = [lines[model] for model in models]
@@ -167,8 +167,8 @@ class Driver:
         attempt, stages = self._attempt, self._feed.stages
         number = len(item.outputs) + len(completed)
         stage, label = stages[number], item.value if isinstance(item.value, str) else f"item {index}"
-        step = {"item": index, "stage": number, "last": number + 1 == len(stages)}
-        fields: dict[str, Any] = {
+        step: StepPlace = {"item": index, "stage": number, "last": number + 1 == len(stages)}
+        fields: Submission = {
             "task_id": f"{self._prefix}-{index}-{number}",
             "subagent": stage.subagent,
             "description": encodable(one_line(f"{stage.name}: {label[:_DESCRIPTION_CHARS]}")),
@@ -177,7 +177,7 @@ class Driver:
         }
         try:
             outputs = [*item.outputs, *[await self._feed.output(each) for each in completed]]
-            content = {
+            content: Submission = {
                 "prompt": render_prompt(stages, item.value, outputs),
                 "schema": self._schemas[number],
                 "inputs": item.inputs or None,

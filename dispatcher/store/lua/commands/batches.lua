@@ -97,7 +97,7 @@ end)
 -- and `token`. If it is a retry of the batch's parent, the batch becomes its own.
 --   in:      {id, run, parent?, token?}
 --   reply:   the batch
---   refuses: NOT_FOUND, CLAIM_LOST, STILL_RUNNING, BUDGET_EXCEEDED
+--   refuses: NOT_FOUND, CONFLICT, CLAIM_LOST, STILL_RUNNING, BUDGET_EXCEEDED
 define_json('reopen', NEW, function(a)
   local batch = need_batch(a.id)
   if tasks.live(batch) or batch.state == 'completed' or batch.run ~= a.run then return replies.task(batch) end

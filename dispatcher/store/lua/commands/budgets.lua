@@ -95,7 +95,8 @@ define_json('set_budget', ACCEPTED, function(a)
 end)
 
 --   in:      request
---   reply:   {parent, spent, reserved, unconfirmed, limits, exhausted?, live, breakdown, sessions}
+--   reply:   {parent, spent, reserved, unconfirmed, limits, exhausted?, live, failed, unpriced_tokens?, breakdown,
+--            sessions}
 --   refuses: nothing
 define('usage', READ, function(request)
   check.id('parent', request)

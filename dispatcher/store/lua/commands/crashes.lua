@@ -18,7 +18,7 @@ local TURN_MS = 2000
 --   reply:   whether it is done
 --   refuses: nothing
 define_json('crashed', ACCEPTED, function(a)
-  workers.pulse().isolating_until = current.now + TURN_MS
+  workers.heartbeats().isolating_until = current.now + TURN_MS
   return recovery.take_back_all(a.worker, { how = a.how, cause = a.cause })
 end)
 
@@ -30,9 +30,9 @@ end)
 define_json('suspects', ACCEPTED, function(a)
   local groups = suspects.count_groups(a.worker, GROUPS_COUNTED)
   if groups == 0 or not a.asks then return { groups = groups, turn = false } end
-  local pulse = workers.pulse()
-  local left = (pulse.isolating_until or 0) - current.now
+  local beats = workers.heartbeats()
+  local left = (beats.isolating_until or 0) - current.now
   local turn = left <= 0 or left > TURN_MS -- the clock may have been set back
-  if turn then pulse.isolating_until = current.now + TURN_MS end
+  if turn then beats.isolating_until = current.now + TURN_MS end
   return { groups = groups, turn = turn }
 end)

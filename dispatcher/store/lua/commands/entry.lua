@@ -1,7 +1,8 @@
 -- Registers the functions that clients call, and frames each call: load the settings, run, save what changed.
 --
 -- Each entry point states its contract: `in` (its arguments; braces mean one JSON object), `reply` and `refuses`.
--- Any of them can also refuse with INVALID (a bad argument), CONFIG, UNPUBLISHED or OUTDATED.
+-- Any of them can also refuse with INVALID (a bad argument), CONFIG, UNPUBLISHED or OUTDATED. Another client's call can
+-- get TRYAGAIN while a cluster moves the namespace.
 --
 -- cjson takes tens of milliseconds for a mebibyte, so text that can be long travels beside the JSON: inward as further
 -- arguments (`check.fields`), and outward as a reply's `texts` (`entry.with_texts`).
@@ -111,6 +112,7 @@ function entry.define_json(name, flags, body, works_unconfigured)
   register(name, flags, function(args) return body(check.fields(args)) end, works_unconfigured)
 end
 
+-- Takes no key and no argument, and replies with the library's version.
 redis.register_function({
   function_name = 'dispatch_version', flags = entry.READ, callback = function() return constants.VERSION end,
 })

@@ -49,25 +49,25 @@ define('forget', ACCEPTED, purging.sweep)
 define('models', READ, pools.models)
 
 -- Checks one page of a model's slot holders. The cursor starts and ends as "0".
---   in:      {model, cursor, mend}
+--   in:      {model, cursor, repair}
 --   reply:   {cursor, findings}
 --   refuses: nothing
 define_json('audit', ACCEPTED, function(a)
   local findings, ids, cursor = {}, audit.holders(a)
   for _, id in ipairs(ids) do
-    local finding, mend = audit.examine(a.model, id)
+    local finding, repair = audit.examine(a.model, id)
     if finding then
       findings[#findings + 1] = 'task ' .. quote(id) .. ' on ' .. a.model .. ' ' .. finding
-      if a.mend then mend() end
+      if a.repair then repair() end
     end
   end
   if cursor == '0' then
-    audit.recount(a.model, a.mend, findings)
-    for _, id in ipairs(reservations.orphans(a.model, a.mend)) do
+    audit.recount(a.model, a.repair, findings)
+    for _, id in ipairs(reservations.orphans(a.model, a.repair)) do
       findings[#findings + 1] = 'task ' .. quote(id) .. ' is gone, and has a call open on ' .. a.model
     end
     deferred.reset_limit()
-    if a.mend then deferred.add('promote', a.model) end
+    if a.repair then deferred.add('promote', a.model) end
   end
   return { cursor = cursor, findings = findings }
 end)

@@ -27,7 +27,7 @@ end
 -- of its steps.
 --   in:      id
 --   reply:   the task that redoes the work
---   refuses: NOT_FOUND, STILL_RUNNING, BUDGET_EXCEEDED
+--   refuses: NOT_FOUND, CONFLICT, STILL_RUNNING, BUDGET_EXCEEDED
 define('retry', NEW, function(id)
   return replies.accepted(rerunning.retry(tasks.need(id)))
 end)
@@ -37,7 +37,7 @@ end)
 -- `seq` is the task's as it was listed, since a batch that runs again replaces its steps under the same ids.
 --   in:      {id, seq}
 --   reply:   the task that redoes the work
---   refuses: NOT_FOUND, STILL_RUNNING, BUDGET_EXCEEDED
+--   refuses: NOT_FOUND, CONFLICT, STILL_RUNNING, BUDGET_EXCEEDED
 define_json('retry_listed', NEW, function(a)
   local task = tasks.need(a.id)
   if task.seq ~= a.seq then return replies.task(task) end

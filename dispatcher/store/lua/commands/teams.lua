@@ -116,7 +116,7 @@ local function newcomers(name, request, roster)
   if not new[1] then return new end
   local size = call('HLEN', key('members', name)) + #new
   if size > math.min(current.config.maxMembers, constants.MAX_TEAM_SIZE) then refuse_size(size) end
-  budgets.check_room(request, #new)
+  budgets.check_request(request, #new)
   return new
 end
 

@@ -124,11 +124,11 @@ local SHOWN = {
 }
 local EVENTS_READ, TEXT_BYTES = 100, 200
 
--- Adds tasks to `view`, each once and with its ancestors, until `room` is used up. Returns the room that is left.
-local function show(view, ids, room)
+-- Adds tasks to `view`, each once and with its ancestors, until `quota` is used up. Returns what is left.
+local function show(view, ids, quota)
   for _, id in ipairs(ids) do
-    local task = room > 0 and not view.seen[id] and tasks.get(id)
-    if task then room = room - 1 end
+    local task = quota > 0 and not view.seen[id] and tasks.get(id)
+    if task then quota = quota - 1 end
     while task and not view.seen[task.id] do
       local short = replies.task(task)
       short.description = short.description and clip(short.description, TEXT_BYTES)
@@ -138,12 +138,12 @@ local function show(view, ids, room)
       task = trees.parent(task)
     end
   end
-  return room
+  return quota
 end
 
 -- Unlike SRANDMEMBER, a first page of SSCAN is much the same from one second to the next.
-local function show_some(view, set, room)
-  return room > 0 and show(view, call('SSCAN', set, 0, 'COUNT', room)[2], room) or 0
+local function show_some(view, set, quota)
+  return quota > 0 and show(view, call('SSCAN', set, 0, 'COUNT', quota)[2], quota) or 0
 end
 
 local function newest(filter, count)

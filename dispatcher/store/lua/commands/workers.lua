@@ -22,7 +22,7 @@ local call, key = db.call, db.key
 local digits = values.digits
 local define, define_json, ACCEPTED, READ = entry.define, entry.define_json, entry.ACCEPTED, entry.READ
 
--- Half of a worker's usual room, so that a busy one runs one half while Redis is finishing and refilling the other.
+-- Half of a worker's usual capacity, so that a busy one runs one half while Redis is finishing and refilling the other.
 local CLAIMS_A_CALL, CLAIM_BYTES_A_CALL = 50, constants.MAX_PROMPT_BYTES / 4
 
 local NO_PAYLOAD = {}
@@ -41,13 +41,13 @@ local function share_of(line)
 end
 
 -- The lines that the worker can take jobs from, and how many jobs it may take.
-local function lines_for(worker, room)
+local function lines_for(worker, places)
   local can_run, lines, share = workers.ability(worker), {}, 0
   for line in pairs(jobs.lines()) do
     local subagent, of_suspects = jobs.parse_line(line)
     if not of_suspects and can_run(subagent) then
-      lines[#lines + 1] = line
-      share = share + (room > 1 and share_of(line) or 1)
+      local count = places > 1 and share_of(line) or 1 -- to take one job, it need not count them
+      if count > 0 then lines[#lines + 1], share = line, share + count end
     end
   end
   return lines, share
@@ -55,8 +55,8 @@ end
 
 local function claim(a, reply)
   local find_lines = a.suspects and suspects.next_group or lines_for
-  local claimed, bytes, lines, share = reply.tasks, 0, find_lines(a.worker, a.room)
-  local take, most = jobs.taker(lines), math.min(a.room, CLAIMS_A_CALL, share)
+  local claimed, bytes, lines, share = reply.tasks, 0, find_lines(a.worker, a.places)
+  local take, most = jobs.taker(lines), math.min(a.places, CLAIMS_A_CALL, share)
   while #claimed < most and bytes < CLAIM_BYTES_A_CALL and not deferred.over_limit() do
     local task = take()
     if task == false then break end
@@ -78,9 +78,9 @@ local function report(outcome)
   end)
 end
 
--- A worker reports `outcomes` and claims up to `room` tasks, in one call. An outcome with no state hands its task
+-- A worker reports `outcomes` and claims up to `places` tasks, in one call. An outcome with no state hands its task
 -- back. Calls are numbered: one that is sent again gets the same claims. With `suspects`, it claims one group of those.
---   in:      {worker, call, nonce, room, outcomes, suspects?}
+--   in:      {worker, call, nonce, places, outcomes, suspects?}
 --   reply:   {tasks, texts, now}, where `texts` has each task's payload, as names and values in turn
 --   refuses: nothing
 define_json('exchange', ACCEPTED, function(a)
@@ -91,7 +91,7 @@ define_json('exchange', ACCEPTED, function(a)
   -- A worker with no lease would claim tasks that nobody recovers. Its next heartbeat puts the wake token back.
   local reply, leased = { tasks = {}, texts = {} }, workers.has_lease(a.worker)
   if leased then jobs.check_tokens() end
-  if a.room > 0 and leased then
+  if a.places > 0 and leased then
     local worker = workers.get(a.worker)
     if a.call > (worker.call or 0) then
       claim(a, reply)
@@ -120,7 +120,7 @@ define('claim_if_idle', ACCEPTED, function(worker, nonce)
     add_claim(reply, repeated)
   elseif not held and workers.has_lease(worker) then
     jobs.check_tokens()
-    claim({ worker = worker, nonce = nonce, room = 1 }, reply)
+    claim({ worker = worker, nonce = nonce, places = 1 }, reply)
   end
   return entry.with_texts({ tasks = reply.tasks, now = current.now }, reply.texts)
 end)

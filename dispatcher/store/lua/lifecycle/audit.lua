@@ -1,4 +1,4 @@
--- The global sweep: checks slot holders against their tasks. Each finding is a line of text, and with `mend` it is
+-- The global sweep: checks slot holders against their tasks. Each finding is a line of text, and with `repair` it is
 -- put right.
 
 local current = require('lib.current')
@@ -26,7 +26,7 @@ local function stuck(task)
   return current.now - task.progress_at > limit + current.config.leaseMs and workers.has_lease(task.worker), limit
 end
 
--- What is wrong with one holder, and the function that mends it.
+-- What is wrong with one holder, and the function that repairs it.
 function audit.examine(model, id)
   local task = tasks.get(id)
   if not task or not task.slot or task.model ~= model then
@@ -69,7 +69,7 @@ local function count_holders(model)
 end
 
 -- Counting must be one atomic step, so it is left out for a pool too large for that.
-function audit.recount(model, mend, findings)
+function audit.recount(model, repair, findings)
   local pool = pools.get(model)
   if pool.used > HOLDERS_RECOUNTED then return end
   queues.save()
@@ -81,10 +81,10 @@ function audit.recount(model, mend, findings)
     if tonumber(count) ~= slots then
       findings[#findings + 1] = 'parent ' .. quote(parent) .. ' is counted ' .. count .. ' times on ' .. model
         .. ', and holds ' .. (slots or 0) .. ' slots'
-      if mend then queues.correct_parent(pool, parent, slots) end
+      if repair then queues.correct_parent(pool, parent, slots) end
     end
   end
-  for tenant, slots in pairs(mend and by_tenant or {}) do shares.correct(pool, tenant, plus(slots, 0)) end
+  for tenant, slots in pairs(repair and by_tenant or {}) do shares.correct(pool, tenant, plus(slots, 0)) end
 end
 
 function audit.holders(a)

@@ -124,7 +124,7 @@ function creation.create(a, place, team)
   local dependencies, held
   if a.after then dependencies, held = gates.dependencies(a.after, place) end
   local starts_session = not (source or team or route.id == tasks.BATCH)
-  budgets.check_room(place.request, starts_session and 1 or 0)
+  budgets.check_request(place.request, starts_session and 1 or 0)
   if not place.nested then budgets.check_periods(place.tenant) end
   local sync = a.sync and not place.nested
   local delayed = (a.delay_ms or 0) > 0

@@ -97,10 +97,13 @@ end
 
 -- Each takes the cursor that it last returned, and returns nil when it is done.
 local PHASES = { drop_shared_keys, move_deferred_steps, each_task(empty_queue), each_task(upgrade_task), drop_lists }
+-- stored format -> the phase that its migration starts at. The earlier phases would damage a later format.
+local FIRST_PHASE = { ['1'] = '1' }
 
 -- Does one step, and says whether more remain.
 function migration.step()
-  local phase, cursor = (call('HGET', key('config'), 'migration') or '1'):match('^(%d+)\t?(.*)$')
+  local reached, format = unpack(call('HMGET', key('config'), 'migration', 'format'))
+  local phase, cursor = (reached or FIRST_PHASE[format]):match('^(%d+)\t?(.*)$')
   cursor = PHASES[tonumber(phase)](cursor ~= '' and cursor or nil)
   local position = cursor and phase .. '\t' .. cursor or PHASES[phase + 1] and tostring(phase + 1)
   call('HSET', key('config'), 'format', constants.FORMAT, 'migration', position or '')

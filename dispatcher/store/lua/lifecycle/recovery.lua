@@ -41,25 +41,25 @@ end
 -- When Redis's clock is set back, the leases go back with it. Otherwise a dead worker would keep its tasks for as long
 -- as the clock takes to catch up.
 function recovery.follow_clock()
-  local pulse = workers.pulse()
-  local jump = (pulse.active_at or 0) - current.now
+  local beats = workers.heartbeats()
+  local jump = (beats.active_at or 0) - current.now
   if jump <= 0 then return end
   for _, worker in ipairs(call('ZRANGE', key('workers'), 0, -1)) do call('ZINCRBY', key('workers'), -jump, worker) end
-  pulse.active_at, pulse.back_at, pulse.next_at = current.now, nil, nil
+  beats.active_at, beats.back_at, beats.next_at = current.now, nil, nil
 end
 
 -- If nobody has been heard for a while, it may be Redis that was away. Live workers then get a moment to reconnect and
 -- hand in their tasks, so that an outage uses up no attempts. If a silent worker does reconnect, Redis was down and the
 -- workers were not. The others then get a whole lease, since a silent connection takes seconds to give up.
 local function grace_ms(last_heard)
-  local pulse, silence = workers.pulse(), current.config.leaseMs / 2
-  if current.now - (pulse.active_at or current.now) > silence then
-    pulse.back_at, pulse.next_at = current.now, current.now + math.min(current.config.leaseMs, FIRST_GRACE_MS)
+  local beats, silence = workers.heartbeats(), current.config.leaseMs / 2
+  if current.now - (beats.active_at or current.now) > silence then
+    beats.back_at, beats.next_at = current.now, current.now + math.min(current.config.leaseMs, FIRST_GRACE_MS)
   end
-  pulse.active_at = current.now
-  local back_at = pulse.back_at
-  if back_at and last_heard and last_heard < back_at - silence then pulse.next_at = back_at + current.config.leaseMs end
-  return (pulse.next_at or 0) - current.now
+  beats.active_at = current.now
+  local back_at = beats.back_at
+  if back_at and last_heard and last_heard < back_at - silence then beats.next_at = back_at + current.config.leaseMs end
+  return (beats.next_at or 0) - current.now
 end
 
 -- Replies with the milliseconds until there could be something to recover.
@@ -75,7 +75,7 @@ end
 
 -- host -> until when, for each host that has a live sweeper.
 local function sweepers()
-  local hosts = cjson.decode(workers.pulse().sweepers or '{}')
+  local hosts = cjson.decode(workers.heartbeats().sweepers or '{}')
   for host, alive_until in pairs(hosts) do
     if alive_until <= current.now then hosts[host] = nil end
   end
@@ -85,7 +85,7 @@ end
 function recovery.note_sweeper(host)
   local hosts = sweepers()
   hosts[host] = current.now + current.config.leaseMs
-  workers.pulse().sweepers = cjson.encode(hosts)
+  workers.heartbeats().sweepers = cjson.encode(hosts)
 end
 
 function recovery.sweeper_hosts()

@@ -26,7 +26,7 @@ local rerunning = {}
 function rerunning.reopen(batch, new_parent)
   if batch.token or batch.open then refuse('STILL_RUNNING', 'batch ' .. quote(batch.id) .. ' has not stopped yet') end
   tenants.resolve(batch, batch.tenant or '') -- its request may have expired, and its id been used again
-  budgets.check_room(batch.request, 0)
+  budgets.check_request(batch.request, 0)
   if not batch.nested then budgets.check_periods(batch.tenant) end
   tenants.bind(batch)
   retention.stop(batch)

@@ -11,7 +11,7 @@
 --   record     where its sums are;  fields   amount -> the names of its three sums in that record
 --   limits     amount -> limit, for the amounts that have one
 --   line       the key of the line in which calls wait for its reservations (metering/lines.lua)
---   ran_out    once it has been asked: the amount that it has run out of, or false
+--   ran_out    the cached result of `accounts.spent`, until a sum changes
 --   period     for a day or month, its number, with `unit` and `resets_at` (metering/periods.lua)
 
 local current = require('lib.current')
@@ -86,7 +86,7 @@ local function copy(original)
   return same
 end
 
--- amount -> limit: the record's own, or else that of the settings.
+-- amount -> limit: the record's own, or else that of the settings. Do not change the table: calls may share it.
 function accounts.limits(scope, record, fields)
   local defaults = settings.derived(limits_in)[scope]
   local limits = defaults
@@ -169,7 +169,7 @@ function accounts.left(account, amount)
 end
 
 -- Whether the amounts fit beside the open reservations.
-function accounts.has_room(account, amounts)
+function accounts.fits(account, amounts)
   for at = 1, #AMOUNTS do
     local amount = AMOUNTS[at]
     local wanted = account.limits[amount] and amounts[amount]

@@ -1,4 +1,4 @@
--- The accounts of a task together: charging them, and judging whether they have room for more work.
+-- The accounts of a task together: charging them, and judging whether they allow more work.
 --   usage:REQUEST   spend by subagent and by model;  sessions:REQUEST   its sessions, by cost
 --   idle-budgets    the requests of which only the budget is left, by their last activity
 
@@ -54,7 +54,7 @@ function budgets.review(request)
   if accounts.spent(account) then deferred.add('cancel_unstarted', request) end
 end
 
-function budgets.check_room(request, new_sessions)
+function budgets.check_request(request, new_sessions)
   local account = accounts.request(request)
   local amount = accounts.spent(account)
   if amount then budgets.refuse(accounts.explain(account, amount)) end

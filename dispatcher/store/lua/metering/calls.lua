@@ -135,7 +135,7 @@ function calls.reserve(task, a)
 
   local in_spend = bounds and (task.open_spends or 0) > 0
   for _, account in ipairs(binding) do
-    if not accounts.has_room(account, reserved) then
+    if not accounts.fits(account, reserved) then
       if can_count then return COUNT_FIRST end
       if in_spend then
         refuse('INVALID', 'cannot wait for the budget inside an open `spend`: it could wait for that very reservation')

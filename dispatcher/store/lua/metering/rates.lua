@@ -38,7 +38,7 @@ local function forget_old_calls(calls, minute)
   if old[1] then call('ZREM', calls, unpack(old)) end
   local count, tokens = call('ZCARD', calls), minute.tokens or 0
   for _, member in ipairs(old) do tokens = tokens - tonumber(member:match('^%d+')) end
-  minute.tokens = count > 0 and math.max(tokens, 0) or 0 -- this mends the sum if either key was lost
+  minute.tokens = count > 0 and math.max(tokens, 0) or 0 -- this repairs the sum if either key was lost
   return count
 end
 

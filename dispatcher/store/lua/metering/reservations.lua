@@ -144,14 +144,14 @@ function reservations.close(task)
   task.reservations, task.open_spends = nil, nil
 end
 
--- The open calls on a model whose tasks were deleted by hand. With `mend` they no longer count towards its limit.
-function reservations.orphans(model, mend)
+-- The open calls on a model whose tasks were deleted by hand. With `repair` they no longer count towards its limit.
+function reservations.orphans(model, repair)
   local found, name = {}, key('reservations', model)
   for _, id in ipairs(reservations.open_calls(model) <= CALLS_AUDITED and call('HKEYS', name) or {}) do
     local task_id = id:match('^%d+:(.*)$')
     if call('EXISTS', key('task', task_id)) == 0 then
       found[#found + 1] = task_id
-      if mend then
+      if repair then
         count_open(model, -call('HDEL', name, id))
         health.end_call(health.get(model), id)
         lines.wake(reservations.line_of(model))

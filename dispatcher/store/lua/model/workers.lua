@@ -31,7 +31,7 @@ local record = records.declare('worker', {
 })
 
 -- The heartbeats of the whole fleet.
-workers.pulse = records.declare('pulse', {
+workers.heartbeats = records.declare('pulse', {
   active_at = 'number', -- the last heartbeat of anyone
   worker_at = 'number', -- the last of a worker
   working_since = 'number', -- since when workers have been heard without a break
@@ -52,20 +52,21 @@ function workers.has_lease(worker)
   return (tonumber(call('ZSCORE', key('workers'), worker)) or 0) > current.now
 end
 
-local function heard_lately(pulse)
-  return current.now - (pulse.worker_at or 0) <= current.config.leaseMs / 2
+local function heard_lately(beats)
+  return current.now - (beats.worker_at or 0) <= current.config.leaseMs / 2
 end
 
 function workers.renew(worker)
-  local pulse, is_new = workers.pulse(), call('ZADD', key('workers'), current.now + current.config.leaseMs, worker) == 1
-  if is_new or not heard_lately(pulse) then pulse.working_since = current.now end
-  pulse.worker_at = current.now
+  local beats = workers.heartbeats()
+  local is_new = call('ZADD', key('workers'), current.now + current.config.leaseMs, worker) == 1
+  if is_new or not heard_lately(beats) then beats.working_since = current.now end
+  beats.worker_at = current.now
 end
 
 -- Since when tasks could run: no outage of Redis, and no time without workers, lies between then and now.
 function workers.working_since()
-  local pulse = workers.pulse()
-  return workers.alive() > 0 and heard_lately(pulse) and pulse.working_since or current.now
+  local beats = workers.heartbeats()
+  return workers.alive() > 0 and heard_lately(beats) and beats.working_since or current.now
 end
 
 local function set_serves(worker, text)

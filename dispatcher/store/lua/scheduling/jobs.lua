@@ -1,7 +1,7 @@
 -- A task that has its slot is a job, and waits for a worker that can run its subagent.
 --   jobs:SUBAGENT   a line of jobs, by rank;  job-lines   the lines that are not empty
---   wake:SUBAGENT   one token while that line has jobs. Workers with room sleep on it, and whoever takes it and leaves
---                   jobs behind puts it back.
+--   wake:SUBAGENT   one token while that line has jobs. Workers with a free place sleep on it, and whoever takes it
+--                   and leaves jobs behind puts it back.
 -- Suspects of a crash have lines of their own, SUBAGENT<tab>suspects, by group (scheduling/suspects.lua).
 
 local current = require('lib.current')
