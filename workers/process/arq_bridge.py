@@ -53,7 +53,7 @@ class _ClaimedJobs:
 
 
 class ArqWorker(arq.Worker):
-    def __init__(self, run_task: Callable[[dict[str, Any], str], Awaitable[None]], queue_name: str) -> None:
+    def __init__(self, run_task: Callable[[dict[str, Any]], Awaitable[None]], queue_name: str) -> None:
         self._claimed = _ClaimedJobs()
         super().__init__(
             [arq.func(cast("Any", run_task), name="run_task")],
@@ -93,8 +93,8 @@ class ArqWorker(arq.Worker):
         if hook and inspect.isawaitable(result := hook(self.ctx)):
             await result
 
-    async def run_claimed(self, job_id: str, task_id: str, submitted_at_ms: int, claimed_at_ms: int) -> None:
-        self._claimed.jobs[job_id] = {"f": "run_task", "a": [task_id], "k": {}, "t": 1, "et": submitted_at_ms}
+    async def run_claimed(self, job_id: str, submitted_at_ms: int, claimed_at_ms: int) -> None:
+        self._claimed.jobs[job_id] = {"f": "run_task", "a": [], "k": {}, "t": 1, "et": submitted_at_ms}
         await self.run_job(job_id, claimed_at_ms)
 
     def finish_job(self, *_: Any, **__: Any) -> Any:

@@ -187,14 +187,14 @@ class TaskWorker(ArqWorker):
         execution = self.executions[job_id]
         job = execution.attempt.job
         try:
-            await self.run_claimed(job_id, job.task.id, job.task.created_at, job.now)
+            await self.run_claimed(job_id, job.task.created_at, job.now)
         finally:
             del self.tasks[job_id]
             if not execution.reported:  # arq has logged why
                 outcome = Outcome(job.claim, "error", "internal", "the worker could not run it: see its log")
                 self._report(job_id, execution.attempt, outcome)
 
-    async def _run_task(self, arq_context: dict[str, Any], task_id: str) -> None:
+    async def _run_task(self, arq_context: dict[str, Any]) -> None:
         job_id = arq_context["job_id"]
         execution = self.executions[job_id]
         task = execution.attempt.task
