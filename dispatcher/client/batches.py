@@ -106,9 +106,11 @@ async def start_batch_within(
     fields = spec.content | spec.extras
     fields["task_id"] = task_id(digest) if callable(task_id) else task_id
     fields["description"] = options.get("description") or f"{total} items: {', '.join(s.name for s in checked)}"
+    # Asked first: when a reply is lost, the second one can show the failure of the very batch that this call started.
+    reruns = options.get("rerun", True) and any(each.error for each in await store.views.describe([fields["task_id"]]))
     with producing(BATCH, fields["task_id"]) as trace:
         task = await _submit(store, parent, fields | {"trace": trace}, spec.pace, chunks)
-    if not (task.error and options.get("rerun", True)):
+    if not (task.error and reruns):
         return task
     # A task that is retried gets the same children, whatever has changed.
     if not (options.get("keep") or isinstance(parent, Claim)):

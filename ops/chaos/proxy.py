@@ -30,6 +30,7 @@ class Proxy:
         self.lost = asyncio.Event()
         self._server_port = server_port
         self._loss: Loss | None = None
+        self._awaited_command = b""
         self._connections: set[_Connection] = set()
 
     async def __aenter__(self) -> Self:
@@ -47,6 +48,10 @@ class Proxy:
     def lose(self, what: Loss) -> None:
         self.lost.clear()
         self._loss = what
+
+    def lose_replies_from(self, command: bytes) -> None:
+        """Begins with the reply to the next command that contains these bytes."""
+        self._awaited_command = command
 
     def heal(self, *, reset: bool = True) -> None:
         """Without `reset`, the client has to notice by itself that its damaged connections are dead."""
@@ -71,6 +76,9 @@ class Proxy:
     async def _carry(self, connection: _Connection, source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
         with suppress(OSError):
             while (data := await source.read(1 << 16)) and not sink.is_closing():
+                if self._awaited_command and sink is connection.server and self._awaited_command in data:
+                    self._awaited_command = b""
+                    self.lose("replies")
                 if self._loss == "all" or (self._loss and sink is connection.client):
                     connection.damaged = True
                     self.lost.set()

@@ -9,6 +9,7 @@ from dispatcher import Dispatcher
 from dispatcher.client.base import store_of
 from dispatcher.errors import NotFoundError, UnavailableError
 from ops.chaos.proxy import Proxy
+from tests.fanout.handlers import SUBAGENTS, stages
 from tests.support.agents import ROOMY, ended
 from tests.support.fleet import Fleet, eventually
 from tests.support.gateway import gateway_role, program
@@ -117,6 +118,21 @@ async def test_a_stopped_task_that_waits_for_redis_to_settle_does_not_get_its_pr
     assert [line for line in worker.logs if "replacing" in line["event"]] == []
 
 
+async def test_the_first_gateway_call_of_a_worker_waits_for_redis_like_any_other(durable, provider):
+    fleet, provider.script = durable, lambda call: Reply("ok")
+    gateway_role(fleet, provider)
+    await fleet.worker()
+    lent = await program(fleet)
+
+    fleet.redis.config_set("maxclients", 1)  # only new connections fail, and Redis counts them
+    calling = asyncio.ensure_future(lent.call())
+    await eventually(lambda: calling.done() or fleet.redis.info("stats")["rejected_connections"] > 3)
+    fleet.redis.config_set("maxclients", 100)
+
+    assert ((await calling).status_code, len(provider.calls)) == (200, 1)
+    assert (await lent.finish()).state == "completed"
+
+
 async def test_a_worker_that_stops_during_an_outage_with_a_gateway_call_open_logs_no_error(durable, provider):
     fleet = durable
     gateway_role(fleet, provider)
@@ -183,6 +199,28 @@ async def test_a_submission_whose_reply_is_lost_makes_one_task(proxied, reset):
         await proxy.lost.wait()
         proxy.heal(reset=reset)
         assert [await submitting] == await fleet.client.tasks()
+
+
+@pytest.mark.parametrize("task_id", [None, "b1"])
+async def test_a_batch_that_fails_while_the_reply_to_its_start_is_lost_runs_once(proxied, task_id):
+    fleet, proxy = proxied
+    fleet.role(SUBAGENTS)
+    await fleet.publish()
+    await fleet.worker()
+    await fleet.client.orchestrate(["bad"], stages("first"), parent="other")  # so that the items need no upload
+    async with Dispatcher(proxy.url) as client:
+        store_of(client).link.reply_seconds = 60
+        await client.status()  # the first connection may send the library, in which every name occurs
+        proxy.lose_replies_from(b"start_batch")
+        starting = asyncio.ensure_future(client.start_batch(["bad"], stages("a"), parent="req", task_id=task_id))
+        await eventually(lambda: notices(fleet))
+        assert not starting.done()
+        proxy.heal()
+        batch = await client.wait(await starting)
+        assert (fleet.untold("call"), await notices(fleet)) == (["first bad", "a bad"], [(batch.id, "error")])
+
+        await client.wait(await client.start_batch(["bad"], stages("a"), parent="req", task_id=task_id))
+        assert fleet.untold("call") == ["first bad", "a bad", "a bad"]
 
 
 async def test_a_wait_notices_that_its_subscription_has_fallen_silent(proxied, monkeypatch):

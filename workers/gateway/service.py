@@ -30,6 +30,7 @@ class Gateway:
     def __init__(self, role: Role, redis_url: str, namespace: str) -> None:
         self._upstreams = Upstreams(role.models)
         self._store = Store(redis_url, namespace)  # it connects on first use, from the gateway's loop
+        self._store.link.reached = True  # by the worker, so a failure to connect is an outage and no wrong URL
         self._worker_loop = asyncio.get_running_loop()
         self._callers: WeakValueDictionary[str, Caller] = (
             WeakValueDictionary()
