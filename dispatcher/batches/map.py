@@ -673,7 +673,6 @@ class MapRun:
 
     async def _forget_page(self, batch_id: str) -> None:
         self._output.disk.sync()
-        await self._client._store.call("page_saved", batch_id)
         self._output.forget_batch(batch_id)
 
     async def _save_step(self, feed: StepFeed, step: Step, index: int) -> None:

@@ -103,7 +103,6 @@ SyncDispatcher().map(items={items}, max_concurrency=2, **{JOB})
     fleet.open("a hold0", "a hold1")
     assert (await fleet.client.map(items=items, **JOB)).results == [f"(a {item})" for item in items]
     assert Counter(fleet.untold("call")) == Counter(f"a {item}" for item in items)
-    assert fleet.redis.keys("*:unsaved-pages") == []
 
 
 async def test_a_budget_covers_all_the_pages_and_outlasts_the_request_in_redis(fleet, start):

@@ -93,6 +93,7 @@ class Task:
     wakes_at: int = 0
 
     has_children: bool = False
+    above: list[Task] = field(default_factory=list)  # every task that it is or was below, stored or not
     origin: Task | None = None  # the first task in its chain of retries
     retry_of: Task | None = None
     retried_as: Task | None = None
@@ -237,6 +238,7 @@ class Lifecycle:
         self.active_at[task.request] = self.now
         if task.parent:
             task.parent.has_children = True
+            task.above += [*task.parent.above, task.parent]
 
     def join(self, task, session):
         task.session, task.subagent, task.team, task.member = session, session.subagent, session.team, session.member
@@ -664,11 +666,8 @@ class Lifecycle:
 
     def has_data_of(self, task, other):
         """Returns whether `task` must be erased together with `other`."""
-        above = task.parent
-        while above and above.parent:  # it is found from the top also after a task in between has gone
-            above = above.parent
         return (
-            other in (task.parent, above, task.retry_of)
+            other in (*task.above, task.retry_of)
             or task is other.retry_of
             or self.is_of_report(task, other)
             or (task.session is not None and task.session is other.session)

@@ -1,11 +1,15 @@
 """Erasing a task's tree, a request or a tenant, with the test playing the workers."""
 
+import asyncio
+import itertools
 import json
 
 import pytest
 
 from dispatcher import InvalidInputError, NotFoundError
+from dispatcher.store.workers import Outcome
 from tests.support.invariants import check_invariants
+from tests.support.metering import add_line, start_batch
 from tests.support.remains import keys_with
 from tests.support.stage import stage_on_both_servers  # noqa: F401
 
@@ -40,6 +44,63 @@ async def test_a_tree_goes_whole_also_where_a_task_in_it_has_expired(stage):
     assert (await stage.client.erase("top")).tasks == 1
     assert (await stored(stage), keys_with(stage, "secret-leaf")) == ({"beside"}, set())
     assert (await stage.client.erase("top")).tasks == 0
+
+
+@pytest.mark.parametrize("expired", [["c"], ["b", "c"], ["a", "b", "c", "d"]])
+async def test_a_task_in_the_middle_of_a_deep_tree_takes_all_below_it_across_those_that_have_expired(stage, expired):
+    await stage.set(maxDepth=5, maxConcurrent=10)
+    chain = ["a", "b", "c", "d", "secret-leaf"]
+    for parent, name in itertools.pairwise(["p", *chain]):
+        await stage.add(name, parent, keep_ms=1 if name in expired else 9 * HOUR)
+        await stage.claim()
+    await stage.add("beside", "a", keep_ms=9 * HOUR)
+    await stage.claim()
+    for name in ["beside", *reversed(chain)]:
+        await stage.finish(name, text=name)
+    await stage.store.maintenance.move_clock(HOUR)
+    assert await stored(stage) == {*chain, "beside"} - {*expired}
+    await stage.client.erase("b")
+    assert (await stored(stage), keys_with(stage, "secret")) == ({"a", "beside"} - {*expired}, set())
+
+
+async def test_a_batch_that_runs_again_without_its_parent_is_still_erased_with_that_parent(stage):
+    await stage.add("parent")
+    await stage.claim()
+    await start_batch(stage, "batch", "parent", prompt="secret")
+    await stage.finish("batch", "error")
+    await stage.finish("parent")
+    assert (await stage.client.retry("batch")).parent == "p"
+    await erase(stage, "parent")
+    assert (await stored(stage), keys_with(stage, "secret")) == (set(), set())
+
+
+async def test_it_waits_for_a_providers_batch_however_many_others_there_are(stage):
+    await stage.set(maxConcurrent=300, maxActivePerParent=300)
+    for batch, subagent, count in [("others", "a", 201), ("mine", "b", 1)]:
+        await start_batch(stage, batch, batch + "-request", has_deadline=True)
+        names = [f"{batch}{item}" for item in range(count)]
+        steps = [{"item": item, "stage": 0} for item in range(count)]
+        await asyncio.gather(*(stage.add(name, batch, subagent, steps=steps) for name in names))
+        while claimed := await stage.claim():
+            assert {await add_line(stage, name, endpoint=name) for name in claimed} == {"hand_back"}
+            await stage.exchange([Outcome(stage.claims[name]) for name in claimed])
+        stage.advance(1000)
+    assert not (await stage.client.erase("mine", timeout=0)).done
+    await stage.finish("mine", "cancelled")
+
+    async def look():  # as a worker that has no key for the others' model
+        stage.advance(1000)
+        return await stage.store.call_with("begin_look", {"worker": "w", "skip": {"m/a": True}})
+
+    about = {"worker": "w", "name": (await look() | await look())["name"]}
+    while await stage.store.call_with("settle_rest", about):
+        pass
+    await stage.store.maintenance.move_clock(2000)
+    assert "mine" in await stored(stage), "the provider still has its files"
+    await stage.store.call_with("end_look", about | {"is_over": True})
+    await stage.store.maintenance.move_clock(2000)
+    assert "mine" not in await stored(stage)
+    stage.check_for_leaks = False  # no worker will collect the others
 
 
 async def test_a_conversation_goes_with_all_its_turns_and_their_retries(stage):

@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from dispatcher import ConflictError, NotFoundError
+from dispatcher import BudgetExceededError, ConflictError, NotFoundError
+from dispatcher.store.reservations import Spend
 from tests.support.invariants import leftovers
 from tests.support.stage import stage_on_both_servers  # noqa: F401
 
@@ -189,6 +190,22 @@ async def test_a_request_keeps_its_tenant_and_its_spend_while_it_has_a_task(stag
     assert (await stage.client.usage("p")).sessions == 1
     assert await kept_after(stage, WEEK) == set()
     assert leftovers(stage.redis) == []
+
+
+@pytest.mark.parametrize("stays", [{"delay_ms": 5 * WEEK}, {"keep_ms": 5 * WEEK}], ids=["live", "ended"])
+async def test_the_fleets_limit_on_a_request_counts_its_spend_for_as_long_as_it_has_a_task(stage, stays):
+    await stage.set(maxOutputTokensPerRequest=100)
+    await stage.add("stays", **stays)
+    await stage.add("pays")
+    for name in await stage.claim():
+        await stage.store.reservations.report_usage(stage.claims[name], Spend(output_tokens=70 * (name == "pays")))
+        await stage.finish(name)
+    for _ in range(2):
+        assert await kept_after(stage, 2 * WEEK) == {"stays"}
+    await stage.add("more")
+    await stage.claim()
+    with pytest.raises(BudgetExceededError, match="has used 70"):
+        await stage.store.reservations.reserve(stage.claims["more"], 1, Spend(output_tokens=31))
 
 
 async def test_a_batch_a_map_a_team_and_another_client_take_keep_ms(fleet):

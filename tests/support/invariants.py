@@ -216,6 +216,8 @@ def _check_lines(keys, tasks):
     with_line = {task_id: task for task_id, task in tasks.items() if "line" in task}
     assert Counter(each for lines in keys["lines"].values() for each in lines.values()) == Counter(with_line.keys())
     assert keys["provider-batch"].keys() == keys["provider-batches"].get("", {}).keys() >= keys["lines"].keys()
+    of_tasks = {name: names for name, names in keys["provider-batches"].items() if name}
+    assert of_tasks == grouped(keys["provider-batch"], lambda each: each["batch"], bool)
     counted = {name: int(each["lines"]) for name, each in (tasks | keys["budget"]).items() if "lines" in each}
     assert counted == Counter(name for t in with_line.values() for name in (t["parent"], f"request:{t['request']}"))
     for task_id, task in with_line.items():
@@ -255,7 +257,8 @@ def _check_the_index(entries, unlisted, tasks):
         state = "pending" if task_id in unlisted else task["state"]
         scopes = ["f", "r" + task["request"], "tenant" in task and "t" + task["tenant"]]
         scopes.append("nested" in task and "p" + task["parent"])
-        scopes.append("top" in task and "a" + task["top"])
+        if "above" in task and task.keys() & {"ended_at", "adopted_at"}:
+            scopes += ["a" + ancestor for ancestor in task["above"].split("\t")]
         facts = state, task.get("subagent", ""), task.get("model", ""), int(task["seq"]), task_id
         expected += [(scope, *facts) for scope in scopes if scope]
     split = [entry.split("\t") for entry in entries]

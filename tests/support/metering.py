@@ -1,5 +1,6 @@
 """Reserving and settling on a Stage, where the test plays the workers; and counting the calls that a budget allows."""
 
+from dispatcher.store.functions import as_claim, as_parent
 from dispatcher.store.reservations import CallBounds, FailureReport, Spend
 from tests.support.fleet import eventually
 
@@ -29,6 +30,28 @@ async def settle(stage, claim, call=1, *, confirmed=True, pause_ms=None, **used)
     failure = FailureReport("m/a", pause_ms=pause_ms) if pause_ms else None
     reservations = stage.store.reservations
     await reservations.settle(claim, call, Spend(**used), confirmed=confirmed, answered=not failure, failure=failure)
+
+
+async def start_batch(stage, name, parent="p", *, prompt="[]", has_deadline=False):
+    """Starts a batch whose steps the test submits itself, and claims it."""
+    fields = {"task_id": name, "prompt": prompt, "total": 1000, "pace": "{}"}
+    if has_deadline:
+        now = (await stage.client.status()).now
+        fields["deadline"] = {"by": now + 10**9, "since": now, "stages": 1, "other_items": 0}
+    await stage.store.call_with("start_batch", fields | as_parent(stage.claims.get(parent, parent)))
+    await stage.claim()
+
+
+async def add_line(stage, step, max_output=10, endpoint="/"):
+    """Offers a claimed step's call to a provider's batch, and returns the way that it is told to take."""
+    bounds = {name: value for name, value in CallBounds(1, 1, max_output)._asdict().items() if value is not None}
+    fields = as_claim(stage.claims[step]) | {"name": "call", "bounds": bounds}
+    plan = await stage.store.call_with("plan_line", fields | {"ways": "batch"})
+    if plan["way"] == "batch":
+        fields |= {"grant": plan["grant"], "endpoint": endpoint, "body": "{}"}
+        bounds["max_output"] = plan["grant"]["max_output"]
+        plan = await stage.store.call_with("add_line", fields)
+    return plan["way"]
 
 
 async def in_rounds(fleet, provider, slots, unfinished):

@@ -159,8 +159,7 @@ class _Look:
         return False
 
     async def _adopt(self) -> bool:
-        others = {each.get("provider_id", "") for each in self._due.get("others", ())}
-        found = await self._api.find(json.loads(self._due["intent"]), others)
+        found = await self._api.find(json.loads(self._due["intent"]), set(self._due["others"]))
         if found and found[0].is_certain:
             self._id = found[0].id
             await self._call("note_creation", provider_id=self._id)

@@ -21,9 +21,9 @@ local WORK_A_CALL = 1000 -- in commands, roughly
 -- step that reaches the limit before it is done adds itself again.
 deferred.kinds = {}
 
--- Returns whether this call has done as much work as one call should.
-function deferred.over_limit()
-  return current.work > WORK_A_CALL
+-- Returns whether this call has done as much work as one call should. A caller that keeps its own count gives `work`.
+function deferred.over_limit(work)
+  return (work or current.work) > WORK_A_CALL
 end
 
 -- Resets the count of work, so that the next step gets a full allowance. Returns the work that had been done.

@@ -438,7 +438,7 @@ function admission.create_list(a, position, team, ids, prompts, from, to)
     ttl_ms = position.batch and constants.MAX_MS or a.waiter_ttl_ms,
     fingerprint = needs_fingerprint(a, position, team) and fingerprint_of(a, route.id, position, '') or nil,
     parent = position.parent, request = position.request, depth = position.depth, nested = position.nested,
-    top = trees.top_above(position), owner = position.owner, reports_end = a.ended and '1',
+    above = trees.ancestor_ids(trees.parent(position)), owner = position.owner, reports_end = a.ended and '1',
     has_deadline = position.batch and position.batch.by and '1',
   })
   for i = 1, most do

@@ -6,7 +6,6 @@
 -- `map` runs its items as a chain of batches, its pages. A page's payload has `behind`: the ids of the earlier pages
 -- that were live at its start, joined by spaces. Their unfinished items count against its own concurrency, apart
 -- from those that wait for a provider's batch.
---   unsaved-pages   the pages that may have steps which their output file lacks
 
 local check = require('lib.check')
 local constants = require('lib.constants')
@@ -64,7 +63,6 @@ define_json('start_batch', NEW, function(a)
   if behind then
     batch.is_page = '1'
     tasks.set_payload(batch, 'behind', behind)
-    call('SADD', key('unsaved-pages'), batch.id)
   end
   return replies.accepted(exits.end_if_orphaned(batch, a.parent))
 end)
@@ -88,7 +86,7 @@ define_json('refuse_step', NEW, function(a)
   if tasks.get(id) then return end
   local step = tasks.create(id, tasks.encode_spec({
     subagent = a.subagent, tenant = batch.tenant,
-    parent = batch.id, request = batch.request, depth = batch.depth, nested = '1',
+    parent = batch.id, request = batch.request, depth = batch.depth, nested = '1', above = trees.ancestor_ids(batch),
   }), '')
   step.description, step.item, step.stage, step.run = a.step.description, a.step.item, a.step.stage, batch.run
   trees.add({ step })
@@ -162,14 +160,6 @@ define_json('steps', ACCEPTED, function(a)
   local reply = { cursor = cursor, more = more, batch = replies.task(batch), ahead = items_ahead(batch) }
   reply.stopping, reply.slots = batch.stopped_run == batch.run, slots_on(a.models or {})
   return with_texts(reply, steps)
-end)
-
--- Notes that `map` needs nothing more of a page.
---   in:      id
---   reply:   true
---   refuses: nothing
-entry.define('page_saved', ACCEPTED, function(id)
-  call('SREM', key('unsaved-pages'), id)
 end)
 
 -- Deletes some of an ended page's steps ahead of their retention, and after the last the page itself with its items.

@@ -73,7 +73,7 @@ end
 
 local function add_below(erasure, id, request)
   add(erasure, { kind = 'listed', filter = { child_of = id }, request = request })
-  add(erasure, { kind = 'listed', filter = { top = id }, request = request })
+  add(erasure, { kind = 'listed', filter = { below = id }, request = request })
 end
 
 -- A conversation goes whole, since each turn's text is in its history and in what later turns were sent.

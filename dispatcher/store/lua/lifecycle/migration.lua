@@ -203,6 +203,13 @@ local function upgrade_journal(task)
   if task.has_asked then approvals.upgrade(task) end
 end
 
+-- Gives a task its `above`, as far as its ancestors are still stored.
+local function note_ancestors(task)
+  local ids, ancestor = {}, trees.parent(task)
+  while ancestor and ancestor.nested do ids[#ids + 1], ancestor = ancestor.parent, trees.parent(ancestor) end
+  if ids[1] then tasks.change_spec(task, { above = table.concat(ids, '\t') }) end
+end
+
 -- Goes through the index's entries for the whole fleet. Reading each task converts its record.
 local function upgrade_all_tasks(cursor)
   while not deferred.over_limit() do
@@ -212,6 +219,7 @@ local function upgrade_all_tasks(cursor)
     if task then
       label_accounts(task)
       upgrade_journal(task)
+      note_ancestors(task)
       if tasks.is_batch(task) and task.run > 1 then task.rerun_at = task.ended_at or current.now end -- a close guess
       if task.session then db.buffer('SADD', key('turns', task.session), task.id) end
       if call('ZSCORE', key('requests'), task.request) then trees.list_by_cost(task.request) end
@@ -258,6 +266,6 @@ end
 --   refuses: nothing
 define_json('migrate', ACCEPTED, function(a)
   if not current.outdated then return false end
-  if call('HEXISTS', key('config'), 'migration') == 0 then settings.store(a.revision, a.fields) end
+  if tonumber(call('HGET', key('config'), 'format')) < constants.FORMAT then settings.store(a.revision, a.fields) end
   return migrate_step()
 end)

@@ -3,6 +3,7 @@
 --   lines:NAME            number -> the task, for each line that has yet to be settled
 --   bodies:NAME           number -> the request, until the provider has the batch
 --   provider-batches      the names, by when a worker should next look at each
+--   provider-batches:TASK the names of those that one batch task has
 --   senders               model -> the worker that is looking at one of that model's batches
 --
 -- A line is one model call. A step stores its request and reserves for it (`add_line`), and its worker hands it back.
@@ -104,8 +105,8 @@ end
 -- Returns the names of a batch task's provider batches, of which Redis or the provider may still have something.
 function provider_batches.names_of(batch_id)
   local names = {}
-  for _, name in ipairs(call('ZRANGE', key('provider-batches'), 0, LISTED - 1)) do
-    if call('HGET', key('provider-batch', name), 'batch') == batch_id then names[#names + 1] = name end
+  for _, name in ipairs(call('SMEMBERS', key('provider-batches', batch_id))) do
+    if call('EXISTS', key('provider-batch', name)) == 1 then names[#names + 1] = name end -- or it was deleted by hand
   end
   return names
 end
@@ -139,6 +140,7 @@ local function batch_to_join(task, batch, endpoint, bytes)
   sent.model, sent.endpoint, sent.group, sent.request = task.model, endpoint, group, task.request
   sent.lines, sent.bytes, sent.ahead, gathering[group] = 0, 0, trees.request(task.request).lines or 0, sent.id
   batch.gathering = cjson.encode(gathering)
+  call('SADD', key('provider-batches', batch.id), sent.id)
   schedule(sent, current.now)
   return sent
 end
@@ -437,6 +439,15 @@ function provider_batches.list()
   return found
 end
 
+-- Returns the provider's id of every batch that has one. A search for a lost batch must not take one of these for it.
+local function provider_ids()
+  local ids = {}
+  for _, name in ipairs(call('ZRANGE', key('provider-batches'), 0, -1)) do
+    ids[#ids + 1] = call('HGET', key('provider-batch', name), 'provider_id') or nil
+  end
+  return ids
+end
+
 -- Gives a worker the next provider's batch that is due, unless its model is among those to `skip`. One worker at a
 -- time looks at a model's batches, until it calls `end_look` or loses its lease.
 --   in:      {worker, skip}
@@ -453,6 +464,8 @@ define_json('begin_look', ACCEPTED, function(a)
     if not sent.state then -- it was deleted by hand
       call('ZREM', key('provider-batches'), sent.id)
     elseif is_taken or a.skip[sent.model] or not workers.has_lease(a.worker) then
+      -- It stays due, but goes to the back. Otherwise batches that no worker can look at would hide all the others.
+      if a.skip[sent.model] then call('ZADD', key('provider-batches'), current.now_text, sent.id) end
       wait_ms = wait_ms or SECOND
     elseif review(sent) then
       call('HSET', key('senders'), sent.model, a.worker)
@@ -461,7 +474,7 @@ define_json('begin_look', ACCEPTED, function(a)
         name = sent.id, model = sent.model, state = sent.state, endpoint = sent.endpoint, intent = sent.intent,
         age_ms = current.now - sent.changed_at, is_cancelling = sent.cancelled_at ~= nil,
         trouble_ms = current.now - (sent.trouble_at or current.now),
-        provider_id = sent.provider_id, others = sent.state == 'creating' and provider_batches.list() or nil,
+        provider_id = sent.provider_id, others = sent.state == 'creating' and provider_ids() or nil,
       }
     else
       call('ZADD', key('provider-batches'), digits(current.now + LOOK_AGAIN_MS), sent.id)
@@ -515,6 +528,7 @@ define_json('end_look', ACCEPTED, function(a)
   call('HDEL', key('senders'), sent.model)
   if a.is_over then
     call('ZREM', key('provider-batches'), sent.id)
+    call('SREM', key('provider-batches', sent.batch), sent.id)
     return record.drop(sent.id)
   end
   sent.done, sent.trouble = a.done or sent.done, a.trouble

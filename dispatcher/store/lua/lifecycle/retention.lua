@@ -19,7 +19,6 @@ local define, ACCEPTED = entry.define, entry.ACCEPTED
 local retention = {}
 
 local LOOK_AGAIN_MS, LONGEST_PASS_MS = 300000, 30000
-local SESSION_RETENTION_MS = 604800000 -- for a namespace whose settings were stored without sessionRetentionMs
 
 -- Drops a reference to a session, and with the last reference also its account.
 function retention.release_session(id, request, has_record)
@@ -48,7 +47,6 @@ function retention.purge(task)
   if task.file then call('SREM', key('sidecars'), task.file:match('[^/]*$')) end
   if task.nested then call('ZREM', key('children', task.parent), id) end
   call('UNLINK', key('payload', id), key('children', id), key('steps', id), key('mailbox', id), key('record', id))
-  if task.is_page then call('SREM', key('unsaved-pages'), id) end
   if task.has_asked then call('UNLINK', key('asked', id)) end
   if task.changes then call('UNLINK', key('patch', id)) end
   journal.delete(task)
@@ -65,10 +63,6 @@ local function needed(task)
     or (team and call('ZSCORE', key('team-tasks', task.team), task.id))
     -- The report of its end reads its result. An erasure finds that report, and all that it started, through the task.
     or (task.on_end and (tasks.get(task.on_end) or index.count_stored_in(trees.own_request(task.on_end)) > 0))
-end
-
-local function session_retention_ms()
-  return current.config.sessionRetentionMs or SESSION_RETENTION_MS
 end
 
 -- Returns whether a task has called a model. A program with a login of its own reports nothing, but has a history.
@@ -89,7 +83,9 @@ local function purge_or_keep(task)
     return move_to('kept', task.ended_at + task.keep_ms, task)
   end
   local turn_at = not (task.keep_ms or tasks.is_batch(task)) and has_talked(task) and sessions.last_turn_at(task)
-  if turn_at and turn_at + session_retention_ms() > current.now then return move_to('talked', turn_at, task) end
+  if turn_at and turn_at + current.config.sessionRetentionMs > current.now then
+    return move_to('talked', turn_at, task)
+  end
   local step_id = tasks.is_batch(task) and first(key('children', task.id))
   local step = step_id and tasks.get(step_id)
   if needed(task) or (step and (step.token or step.pins)) then
@@ -157,7 +153,7 @@ end
 --   refuses: nothing
 define('forget', ACCEPTED, function()
   return purge_requests() or purge_due('read', current.config.resultRetentionMs)
-    or purge_due('unread', current.config.unreadRetentionMs) or purge_due('talked', session_retention_ms())
+    or purge_due('unread', current.config.unreadRetentionMs) or purge_due('talked', current.config.sessionRetentionMs)
     or purge_due('kept', 0) or content.sweep_blobs() or budgets.forget_idle() or periods.forget_old()
     or current.memo.reviewed ~= nil
 end)

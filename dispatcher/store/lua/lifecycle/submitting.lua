@@ -100,8 +100,6 @@ end)
 
 -- === Many tasks ===
 
-local WORK_A_CALL = 1000 -- as lib/deferred.lua counts it
-
 -- Adds tasks that were accepted together to the reply of `submit_many`. Neighbours that wait alike share an entry.
 local function add_accepted(reply, list)
   local last
@@ -161,7 +159,7 @@ local function submit_list(reply, options, ids, prompts, stops_at_refusal)
     return #list
   end
   while ids[from] do
-    if reply[1] and current.memo.work_done > WORK_A_CALL then return false end
+    if reply[1] and deferred.over_limit(current.memo.work_done) then return false end
     local ok, count = pcall(accept_some)
     current.memo.work_done = current.memo.work_done + deferred.reset_limit()
     -- A fault is one task's error too. Raising it would leave the call's other tasks half written.

@@ -4,7 +4,8 @@
 --
 --   SCOPE  CLASS  STATE  REASON  SUBAGENT  MODEL  NESTED  SEQUENCE  ID      (joined by tabs)
 --
--- The scopes are the fleet, the task's request, its tenant, its parent if that is a task, and its `top` if it has one.
+-- The scopes are the fleet, the task's request, its tenant, its parent if that is a task, and once it has ended each
+-- task in its `above`. Until then the tasks in between are all kept, so the parents' scopes lead to it.
 -- CLASS is live, failed, retried or other. REASON is what a live task waits on, or an ended task's error code. After
 -- the code `exception` come the byte 1 and the exception's type.
 --
@@ -31,7 +32,7 @@ local hooks = entry.hooks
 
 local index = {}
 
-local FLEET, REQUEST, TENANT, PARENT, TOP, LIVE_REQUESTS = 'f', 'r', 't', 'p', 'a', 'l'
+local FLEET, REQUEST, TENANT, PARENT, ABOVE, LIVE_REQUESTS = 'f', 'r', 't', 'p', 'a', 'l'
 local LIVE, FAILED, RETRIED, OTHER = 'l', 'f', 'r', 'o'
 local CLASS_OF_FILTER = { live = LIVE, pending = LIVE, running = LIVE, parked = LIVE, failed = FAILED }
 -- The error codes of cancels that nobody asked for. A task that ends with one counts as failed.
@@ -85,7 +86,9 @@ local function groups_of(task)
     groups = { FLEET .. rest, REQUEST .. task.request .. rest, is_live = class == LIVE }
     if task.tenant then groups[3] = TENANT .. task.tenant .. rest end
     if task.nested then groups[#groups + 1] = PARENT .. task.parent .. rest end
-    if task.top then groups[#groups + 1] = TOP .. task.top .. rest end
+    if task.above and (task.ended_at or task.adopted_at) then
+      for id in task.above:gmatch('[^\t]+') do groups[#groups + 1] = ABOVE .. id .. rest end
+    end
     task.cache[name] = groups
   end
   return groups, is_unlisted
@@ -245,7 +248,7 @@ end
 local function prefix_of(filter)
   local request = filter.parent or filter.request
   local scope = filter.child_of and PARENT .. filter.child_of or request and REQUEST .. request
-    or filter.tenant and TENANT .. filter.tenant or filter.top and TOP .. filter.top or FLEET
+    or filter.tenant and TENANT .. filter.tenant or filter.below and ABOVE .. filter.below or FLEET
   local class = CLASS_OF_FILTER[filter.state or ''] or (filter.waiting_on and LIVE)
   return class and scope .. '\t' .. class or scope
 end

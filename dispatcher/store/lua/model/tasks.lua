@@ -44,7 +44,7 @@ tasks.SPEC_FIELDS = {
   request = 'text', -- not stored if it is the parent
   depth = 'number', -- not stored if it is 1
   nested = 'flag', -- its parent is a task
-  top = 'text', -- if its parent is nested too: the top-level task of its tree
+  above = 'text', -- the ids of its ancestors beyond its parent, and of any former parent, joined by tabs
   owner = 'text', -- for a batch's step: the batch's parent, whose maxActivePerParent the step counts towards
 }
 

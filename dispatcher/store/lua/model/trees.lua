@@ -115,10 +115,11 @@ function trees.position_beside(sibling)
   return { parent = parent.id, request = sibling.request, depth = sibling.depth, nested = '1' }
 end
 
--- Returns the `top` of a task at this position. The index finds a tree by it, also after a task in between has expired.
-function trees.top_above(position)
-  local parent = trees.parent(position)
-  return parent and parent.nested and (parent.top or parent.parent) or nil
+-- Returns the ids of all the tasks above this one, joined by tabs, or nil if there is none. Its children store that as
+-- `above`, so that an erasure finds them even after a task in between has expired.
+function trees.ancestor_ids(task)
+  if not (task and task.nested) then return task and task.above end
+  return task.above and task.above .. '\t' .. task.parent or task.parent
 end
 
 function trees.has_live_ancestor(position, matches)
@@ -160,10 +161,13 @@ function trees.add(list)
   trees.touch_request(first.request)
 end
 
--- Makes an ended task a child of `parent`, or with nil a top-level task, just before the task is run again.
+-- Makes an ended task a child of `parent`, or with nil a top-level task, just before the task is run again. It
+-- still has its former parent's data, so it is still erased with that task.
 function trees.adopt(task, parent)
   call('ZREM', key('children', task.parent), task.id)
-  tasks.change_spec(task, parent and { parent = parent.id } or { parent = task.request, nested = false })
+  tasks.change_spec(task, {
+    parent = parent and parent.id or task.request, nested = parent and '1' or false, above = trees.ancestor_ids(task),
+  })
   task.adopted_at = current.now
 end
 
