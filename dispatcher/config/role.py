@@ -183,6 +183,8 @@ class Subagent:
         A deny wins. An allow or ask list adds tools and takes none away; a lone `*` stands for every tool that is not
         named, so `deny: ["*"]` makes the allow list the only tools.
         """
+        if not (self.denied or self.allowed or self.asked):
+            return default
         for rules, answer in ((self.denied, False), (self.allowed | self.asked, True)):
             if _matches(rules, tool):
                 return answer

@@ -109,11 +109,15 @@ class Attempts(Part):
         """Asks for a slot again, and says whether the task has one."""
         return bool(await self._call("resume", claim))
 
-    async def checkpoint(self, claim: Claim, fields: Mapping[str, Any], patch: PackedPatch | None = None) -> None:
-        """Saves progress in one step: any of the fields that the Redis function `checkpoint` takes."""
+    async def checkpoint(self, claim: Claim, fields: Mapping[str, Any], patch: PackedPatch | None = None) -> bool:
+        """Saves progress in one step: any of the fields that the Redis function `checkpoint` takes.
+
+        Returns whether the task has nothing to read and no child to wait for.
+        """
         entries = [part for entry in fields.get("entries", ()) for part in ("entries[]", as_bytes(entry))]
         more = patch.as_arguments() if patch else ()
-        await self._redis.call_with("checkpoint", {**as_claim(claim), **fields, "entries": None}, *entries, *more)
+        short = {**as_claim(claim), **fields, "entries": None}
+        return bool(await self._redis.call_with("checkpoint", short, *entries, *more))
 
     async def open_checkout(self, claim: Claim, repo: str, head: str | None = None) -> tuple[str, bytes]:
         """Returns the commit and the patch that a checkout starts from. With no `head` to offer, there may be none."""

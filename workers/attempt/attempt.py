@@ -225,21 +225,23 @@ class Attempt:
                     self.unsaved_patch = await asyncio.to_thread(PackedPatch.of, checkout.commit, patch)
                     self._patch = patch
 
-    async def save(self, checkpoint: str, **more: Any) -> None:
+    async def save(self, checkpoint: str, **more: Any) -> bool:
         """Atomically saves the checkpoint, how much mail was taken, the latest snapshot, and `more`.
 
         That is an agent's conversation (`entries`, from `start`), or a handler's position (`parts` and `new_part`).
+        Returns whether the task has nothing to read and no child to wait for.
         """
         if (fitted := json_within(checkpoint, MAX_PROMPT_BYTES)) is None:
             raise InvalidInputError(f"a checkpoint is at most {MAX_PROMPT_BYTES // MIB} MiB")
         activity = self.progress.activity_text()
         fields = {"checkpoint": fitted, "activity": activity, **more}
         cursors = {"mail_read": self.mailbox.messages_taken, "inbox_read": self.mailbox.notices_taken}
-        await self.store.attempts.checkpoint(self.claim, fields | cursors, patch := self.unsaved_patch)
+        is_idle = await self.store.attempts.checkpoint(self.claim, fields | cursors, patch := self.unsaved_patch)
         if self.unsaved_patch is patch:
             self.unsaved_patch = None
         self.checkpoint = checkpoint
         self.progress.reset_clock()
+        return is_idle
 
     async def read_position(self) -> list[str]:
         return await self.store.attempts.position(self.claim)

@@ -212,6 +212,7 @@ class CallReservation:
         self.limited = grant.limited  # a cost or token limit applies
         self.is_trial = grant.is_trial
         self.is_shared = grant.cache is not None  # other calls will read the prefix from the cache, or this one will
+        self.is_awaited = grant.cache == "lead"  # other calls go once this one's answer has begun
         self.on_answer: Callable[[], object] = _nothing  # to call when the answer begins
         self.on_flex: Callable[[], object] = _nothing
         self.show_sent: Callable[[Iterable[SentPart]], None] = lambda _: None  # takes what is new in the request

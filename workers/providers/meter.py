@@ -117,7 +117,7 @@ class Meter:
                 step.sent([SentPart("user", TRIVIAL_PROMPT)])
             elif not has_shown:  # every try sends the same
                 reservation.show_sent, has_shown = step.sent, True
-            if grant.cache == "lead":
+            if reservation.is_awaited:
                 reservation.on_answer = partial(self._announce, choice.estimate.prefix)
             try:
                 with queued:

@@ -371,7 +371,8 @@ def answer_in(language: str | None) -> str:
 
 def language_of(text: str) -> str | None:
     """Detects Chinese, Japanese, Korean or Russian in over a third of the words, so a quoted name is not enough."""
-    text = text[:_SAMPLE_CHARS]
+    if (text := text[:_SAMPLE_CHARS]).isascii():
+        return None
     han, kana, hangul = (len(script.findall(text)) for script in (_HAN, _KANA, _HANGUL))
     words = {
         "Japanese" if kana * 10 > han else "Chinese": (han + kana) / 2,

@@ -9,7 +9,7 @@
     answers.py          checks of what the model wrote
     shortening.py       measures a conversation, and shortens it
     streaming.py        carries the streams of OpenAI's and Anthropic's SDKs, with less CPU than they need for it
-    openai_streams.py   corrects servers that imitate OpenAI; a file apart because it loads OpenAI's SDK
+    openai_streams.py   reads OpenAI's streams and corrects its imitators; a file apart because it loads OpenAI's SDK
 
 pydantic-ai speaks the providers' protocols. Its own agent loop is not used, because this one has to stop between any
 two calls and resume on another worker.
@@ -22,6 +22,8 @@ import json
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
 
 from pydantic_ai.exceptions import UserError
 from pydantic_ai.messages import InstructionPart, ModelMessage, ModelResponse, ToolCallPart
@@ -104,13 +106,13 @@ class Turn:
         self._toolbox = toolbox
         self._window = ContextWindow(self._model, conversation)
         self._loops = _LoopDetector()
+        self._was_idle = False  # the last step's save found no mail and no live child
         self._output_type = output_type
         self._schemas = list(dict.fromkeys(filter(None, [attempt.schema, output_type.schema if output_type else None])))
         self._can_constrain = bool(self._schemas) and self._model.constrains_json
-        in_json = schema_instructions(self._schemas) if self._schemas else ""
+        in_json = schema_instructions(*self._schemas) if self._schemas else ""
         parts = (attempt.subagent.prompt, toolbox.instructions, in_json)
-        system = "\n\n".join(part for part in parts if part)
-        self._instructions = [InstructionPart(system)] if system else []
+        self._system = "\n\n".join(part for part in parts if part)
 
     async def answer(self) -> str:
         attempt, conversation = self._attempt, self._conversation
@@ -172,6 +174,9 @@ class Turn:
 
     async def _wait_for_news(self) -> bool:
         """Returns whether the model must go on. While children are live, parks until a notice or a message comes."""
+        was_idle, self._was_idle = self._was_idle, False
+        if was_idle:
+            return False
         if not self._has_steps_left():
             # The answer stands unless children are still at work. Unread messages are reported as undelivered.
             return (await self._attempt.mailbox.peek()).live_children > 0
@@ -200,7 +205,7 @@ class Turn:
         attempt.mailbox.messages_taken += len(mail)
         conversation.add_response(response)
         attempt.progress.activity.steps = conversation.steps
-        await conversation.save()
+        self._was_idle = await conversation.save()
 
     async def _ask_within_window(self, mail: list[str], repairing: bool) -> ModelResponse:
         tools = [
@@ -209,7 +214,7 @@ class Turn:
             )
             for tool in await self._toolbox.offered()
         ]
-        parameters = ModelRequestParameters(instruction_parts=self._instructions, function_tools=tools)
+        parameters = replace(_parameters(self._system), function_tools=tools) if tools else _parameters(self._system)
         await self._window.fit(parameters, mail)
         while True:
             try:
@@ -233,10 +238,7 @@ class Turn:
         call = DeadlineCall if self._attempt.job.has_deadline else ModelCall
         # Many servers cannot call tools while they enforce a schema. So with tools, it is enforced only in a repair.
         if self._can_constrain and (repairing or not parameters.function_tools):
-            output = OutputObjectDefinition(json.loads(self._schemas[0]), name="result", strict=False)
-            constrained = ModelRequestParameters(
-                instruction_parts=self._instructions, output_mode="native", output_object=output
-            )
+            constrained = _parameters(self._system, self._schemas[0])
             try:
                 with suppress(UserError):
                     return await call(self._attempt, self._models, messages, constrained).response()
@@ -279,6 +281,16 @@ class Turn:
             await attempt.snapshot()
         conversation.add_result(call, reply)
         await conversation.save()
+
+
+@lru_cache(maxsize=32)  # the rows of a bulk job share one object, so the model prepares it once
+def _parameters(system: str, schema: str | None = None) -> ModelRequestParameters:
+    """Returns the parameters of a call with no tools. The provider is to enforce the `schema`, if there is one."""
+    parameters = ModelRequestParameters(instruction_parts=[InstructionPart(system)] if system else [])
+    if not schema:
+        return parameters
+    output = OutputObjectDefinition(json.loads(schema), name="result", strict=False)
+    return replace(parameters, output_mode="native", output_object=output)
 
 
 class _LoopDetector:

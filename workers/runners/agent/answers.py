@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +112,8 @@ def raise_if_unfinished(response: ModelResponse, key: str) -> None:
         )
 
 
-def schema_instructions(schemas: list[str]) -> str:
+@lru_cache(maxsize=32)
+def schema_instructions(*schemas: str) -> str:
     readable = "\nand also this one:\n".join(json.dumps(json.loads(each), ensure_ascii=False) for each in schemas)
     readable = readable.encode(errors="backslashreplace").decode()
     return f"Your final answer must be JSON that fits this JSON Schema, and nothing else:\n{readable}"

@@ -21,7 +21,7 @@ from pydantic_ai.messages import (
     ToolReturnPart,
     UserPromptPart,
 )
-from pydantic_ai.models import ModelRequestParameters, StreamedResponse
+from pydantic_ai.models import CompletedStreamedResponse, ModelRequestParameters, StreamedResponse
 from pydantic_ai.settings import ModelSettings
 
 from dispatcher.errors import TaskFailedError
@@ -38,6 +38,7 @@ from workers.runners.agent import shortening
 from workers.runners.agent.answers import OUTDATED, broken_end, tidy
 from workers.runners.agent.caching import SharedPrefix
 from workers.runners.agent.models import AgentModel, Models, open_receipt
+from workers.runners.agent.streaming import is_unwatched
 
 # The fields of a response's parts, and of their deltas, that contain what the model wrote.
 _PART_FIELDS = ("content", "signature", "tool_name", "args")
@@ -88,6 +89,7 @@ class ModelCall:
         reservation.show_sent(self._newly_sent())
         window = await self._check_silent_window(model, reservation)
         sending = open_receipt.set(reservation.receipt)
+        gathering = is_unwatched.set(self._attempt.job.is_step and not reservation.is_awaited)
         try:
             response = await self._read(model, reservation, reservation.write)
         except BaseException as error:
@@ -100,6 +102,7 @@ class ModelCall:
             raise CallFailedError(from_sdk(error, began=began, is_first=not self._stream)) from None
         finally:
             open_receipt.reset(sending)
+            is_unwatched.reset(gathering)
         broken = broken_end(response)
         self._report_usage(reservation, ended=not broken)
         if window and response.usage.input_tokens >= window - PART_TOKENS:  # it was cut: the estimate was too low
@@ -182,6 +185,10 @@ class ModelCall:
             model.sdk_model, messages, model_settings=settings, model_request_parameters=self._parameters
         ) as stream:
             self._stream = stream
+            if isinstance(stream, CompletedStreamedResponse):
+                on_text(text := stream.response.text or "")
+                self._start_text(text)
+                return stream.response
             vars(stream)["_report_inference_geo"] = True  # else Claude's region is given only if the request named one
             async for event in stream:
                 if not has_begun:

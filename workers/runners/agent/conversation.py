@@ -120,6 +120,8 @@ class Conversation:
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         """Saves what the model has not answered yet, for a later task in the session."""
+        if self._saved == len(self._messages):
+            return
         if isinstance(error, TaskFailedError) and error.code in CONTENT_REFUSALS:
             return  # if saved, it would be refused again in every later task of the session
         if self._attempt.stopped == "hand_back":
@@ -232,23 +234,26 @@ class Conversation:
                 parts, calls = [], message.tool_calls
         return [*merged, _merged_request([*parts, *map(UserPromptPart, more)], calls)]
 
-    async def save(self) -> None:
+    async def save(self) -> bool:
+        """Saves what is new. Returns True if Redis then said that the task has no mail and no live child."""
         async with self._saving:
             start, end = self._saved, len(self._messages)
-            if start < end:
-                entries = [ModelMessagesTypeAdapter.dump_json([m]).decode() for m in self._messages[start:]]
-                checkpoint = {
-                    "task": self._attempt.task.id,
-                    "steps": self.steps,
-                    "earlier_steps": self._earlier_steps,
-                    **({"failed_checks": self.failed_checks} if self.failed_checks else {}),
-                    **({"repairs": self.repairs} if self.repairs else {}),
-                    "first": self._first,
-                    "input_folders": self._input_folders,
-                    "heard": list(self._attempt.mailbox.heard),
-                }
-                await self._attempt.save(json.dumps(checkpoint), start=start, entries=entries)
-                self._saved = end
+            if start == end:
+                return False
+            entries = [ModelMessagesTypeAdapter.dump_json([m]).decode() for m in self._messages[start:]]
+            checkpoint = {
+                "task": self._attempt.task.id,
+                "steps": self.steps,
+                "earlier_steps": self._earlier_steps,
+                **({"failed_checks": self.failed_checks} if self.failed_checks else {}),
+                **({"repairs": self.repairs} if self.repairs else {}),
+                "first": self._first,
+                "input_folders": self._input_folders,
+                "heard": list(self._attempt.mailbox.heard),
+            }
+            is_idle = await self._attempt.save(json.dumps(checkpoint), start=start, entries=entries)
+            self._saved = end
+            return is_idle
 
     def _unseen(self) -> range:
         """Returns the positions of the messages after the model's last response."""

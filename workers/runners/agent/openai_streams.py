@@ -1,9 +1,12 @@
-"""Corrects what servers get wrong in a stream of OpenAI's protocols, whichever of pydantic-ai's classes reads it."""
+"""Corrects what servers get wrong in a stream of OpenAI's protocols, whichever of pydantic-ai's classes reads it.
+
+A short answer that is only text needs none of those classes, and costs much less CPU without them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from copy import copy
 from decimal import Decimal
 from functools import cache
@@ -13,15 +16,19 @@ from openai import omit
 from openai.types.chat.chat_completion_chunk import ChoiceDelta
 from openai.types.responses import Response
 from pydantic_ai.exceptions import ModelHTTPError
-from pydantic_ai.models import StreamedResponse
+from pydantic_ai.messages import ModelResponse, TextPart
+from pydantic_ai.models import CompletedStreamedResponse, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel, OpenAIStreamedResponse
+from pydantic_ai.profiles import DEFAULT_THINKING_TAGS
 from pydantic_ai.usage import RequestUsage
 
 from dispatcher.types import NANOS_PER_DOLLAR
 from workers.providers.calls import CallUsage, read_usage
 from workers.providers.errors import from_sdk, refuses_stream_options
 from workers.runners.agent.answers import OUTDATED
+from workers.runners.agent.streaming import Stream
 
+_JOINER = "\u200d"  # pydantic-ai puts it into a prompt's special tokens, and takes it out of those that a model copies
 # Other servers' names for OpenAI's finish reasons. Any other reason counts as a broken answer.
 _FINISH_REASONS = {
     **dict.fromkeys(("eos", "eos_token", "end_turn", "stop_sequence"), "stop"),
@@ -41,26 +48,58 @@ class _CorrectedChatModel(OpenAIChatModel):
     """Also stops sending `stream_options` to a server that refuses the field."""
 
     _asks_for_usage = True
+    _prepared: tuple[Any, Any, Any] = None, None, None  # the arguments and the result of the last `prepare_request`
+
+    def prepare_request(self, model_settings: Any, model_request_parameters: ModelRequestParameters) -> Any:
+        """Prepares only once what all the rows of a bulk job share."""
+        settings, parameters, result = self._prepared
+        if parameters is not model_request_parameters or settings != model_settings:
+            result = super().prepare_request(model_settings, model_request_parameters)
+            self._prepared = copy(model_settings), model_request_parameters, result
+        return result
 
     @property
     def streamed_response_cls(self) -> type:
         return _corrected_stream(super().streamed_response_cls)
 
-    @asynccontextmanager
-    async def request_stream(self, *args: Any, **kwargs: Any) -> AsyncGenerator[StreamedResponse]:
-        asks_for_usage = self._asks_for_usage
-        async with AsyncExitStack() as exits:
-            try:
-                stream = await exits.enter_async_context(super().request_stream(*args, **kwargs))
-            except ModelHTTPError as error:
-                if not (asks_for_usage and refuses_stream_options(from_sdk(error))):
-                    raise
-                # The error may only have quoted a prompt, so other calls go on asking until this try has worked.
-                not_asking = copy(self)
-                not_asking._asks_for_usage = False
-                stream = await exits.enter_async_context(not_asking.request_stream(*args, **kwargs))
-                self._asks_for_usage = False
-            yield stream
+    async def _completions_create(self, messages: Any, stream: bool, *args: Any) -> Any:
+        asks_for_usage = stream and self._asks_for_usage
+        try:
+            return await super()._completions_create(messages, stream, *args)  # type: ignore[call-overload]
+        except ModelHTTPError as error:
+            if not (asks_for_usage and refuses_stream_options(from_sdk(error))):
+                raise
+        # The error may only have quoted a prompt, so other calls go on asking until this try has worked.
+        not_asking = copy(self)
+        not_asking._asks_for_usage = False
+        response = await not_asking._completions_create(messages, stream, *args)
+        self._asks_for_usage = False
+        return response
+
+    async def _process_streamed_response(self, response: Any, parameters: ModelRequestParameters, *args: Any) -> Any:
+        chunk = await response.only_chunk() if isinstance(response, Stream) else None
+        if chunk and (answer := self._plain_answer(chunk)):
+            return CompletedStreamedResponse(answer, model_request_parameters=parameters)
+        return await super()._process_streamed_response(response, parameters, *args)
+
+    def _plain_answer(self, chunk: dict[str, Any]) -> ModelResponse | None:
+        """Returns the response for a whole answer in one chunk, unless pydantic-ai might change its text."""
+        choice = chunk["choices"][0] if chunk["choices"] else {}
+        if choice.get("finish_reason") != "stop" or not isinstance(chunk.get("usage"), dict):
+            return None
+        text, thinking_tag = choice["delta"].get("content"), self.profile.get("thinking_tags", DEFAULT_THINKING_TAGS)[0]
+        if not text or text[0].isspace() or thinking_tag in text or _JOINER in text:
+            return None
+        named = {name: value for name, value in chunk.items() if isinstance(value, str)}
+        return ModelResponse(
+            [TextPart(text)],
+            usage=_as_request_usage(read_usage(chunk["usage"])),
+            model_name=named.get("model") or self.model_name,
+            provider_name=self._provider.name,
+            provider_response_id=named.get("id"),
+            provider_details={"finish_reason": "stop", "service_tier": named.get("service_tier")},
+            finish_reason="stop",
+        )
 
     def _get_stream_options(self, model_settings: Any) -> Any:
         return super()._get_stream_options(model_settings) if self._asks_for_usage else omit

@@ -2,6 +2,7 @@
 
 The SDK still writes the request's body and headers, and builds its own events and errors. What is replaced is the way
 between them. Pieces of text that have arrived together become one event, so a busy worker has less to do for each.
+In a batch's step, where nobody waits for each word, so do all the pieces of half a second.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import json
 import sys
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, Self, get_args
 
@@ -21,10 +23,13 @@ from pydantic_core import from_json
 CONNECT_SECONDS = 30
 _IDLE_SECONDS = 4  # many servers close a connection after five, and a call that meets that may have been billed
 _LINGER_SECONDS = 0.25  # how long to wait for the body's end after the last event, so as to keep the connection
+_GATHER_SECONDS = 0.5
 _DONE, _NO_BODY = object(), httpx2.ByteStream(b"")
 
 _Event = tuple[bytes, Any]  # its name, and its data
 _Head = tuple[httpx2.Request, str, dict[str, str]]  # a request with no body, and its URL and headers for aiohttp
+
+is_unwatched = ContextVar("is_unwatched", default=False)  # nobody is waiting for each word of the call being sent
 
 
 class Streaming:
@@ -71,7 +76,7 @@ class Streaming:
         head = await self._head(options.url, options.params, options.headers or {})
         return await self._send(head, options.json_data | (options.extra_json or {}), get_args(stream_cls)[0])
 
-    async def _send(self, head: _Head, fields: dict[str, Any], kind: Any) -> _Stream:
+    async def _send(self, head: _Head, fields: dict[str, Any], kind: Any) -> Stream:
         """`kind` is the SDK's type of the stream's events."""
         (request, url, headers), body = head, self._sdk._base_client.openapi_dumps(fields)
         with _as_httpx_errors():
@@ -89,7 +94,8 @@ class Streaming:
         except BaseException:
             reply.close()
             raise
-        return _Stream(reply, response, self._objects(reply, response, kind))
+        reader = _EventReader(reply.content, gathers=is_unwatched.get())
+        return Stream(reply, response, reader, self._objects(reader, response, kind))
 
     async def _head(self, path: str, query: Any, extra_headers: Any) -> _Head:
         """Has the SDK build a request with no body, once for all calls like it."""
@@ -107,18 +113,13 @@ class Streaming:
             self._requests[key] = request, str(url), headers
         return self._requests[key]
 
-    async def _objects(
-        self, reply: aiohttp.ClientResponse, response: httpx2.Response, kind: Any
-    ) -> AsyncGenerator[Any]:
+    async def _objects(self, reader: _EventReader, response: httpx2.Response, kind: Any) -> AsyncGenerator[Any]:
         """Yields the SDK's object for each event, and raises the SDK's error for an error event."""
         is_openai = self._is_openai
-        reader = _EventReader(reply.content)
-        while (events := await reader.read()) is not None:
+        while events := await reader.read():
             for name, data in events:
                 if data is _DONE:
-                    if not reply.content.is_eof():
-                        with suppress(TimeoutError, aiohttp.ClientError):
-                            await asyncio.wait_for(reply.content.read(), _LINGER_SECONDS)
+                    await reader.linger()
                     return
                 if name == b"error" and not is_openai:
                     raise self._client._make_status_error(str(data), body=data, response=response)
@@ -132,13 +133,28 @@ class Streaming:
                 yield self._client._process_response_data(data=data, cast_to=kind, response=response)
 
 
-class _Stream:
+class Stream:
     """Stands for the SDKs' `AsyncStream`. Closing it before its end hangs up."""
 
-    def __init__(self, reply: aiohttp.ClientResponse, response: httpx2.Response, objects: AsyncIterator[Any]) -> None:
+    def __init__(
+        self,
+        reply: aiohttp.ClientResponse,
+        response: httpx2.Response,
+        reader: _EventReader,
+        objects: AsyncIterator[Any],
+    ) -> None:
         self.response = response
         self._reply = reply
+        self._reader = reader
         self._objects = objects
+
+    async def only_chunk(self) -> dict[str, Any] | None:
+        """Returns an unwatched chat completion as one chunk, if it is whole and has only text. It can still be read."""
+        events = await self._reader.peek() if is_unwatched.get() else []
+        if not (len(events) == 2 and events[1][1] is _DONE and _is_plain(chunk := events[0][1])):
+            return None
+        await self._reader.linger()
+        return dict(chunk)
 
     def __aiter__(self) -> AsyncIterator[Any]:
         return self._objects
@@ -167,19 +183,54 @@ def _as_httpx_errors() -> Iterator[None]:
 
 
 class _EventReader:
-    """Reads server-sent events. Data that is not JSON is given as its ValueError."""
+    """Reads server-sent events. Data that is not JSON is given as its ValueError.
 
-    def __init__(self, content: aiohttp.StreamReader) -> None:
+    A reader that `gathers` holds a piece of text back for a moment, so as to join it with those that follow.
+    """
+
+    def __init__(self, content: aiohttp.StreamReader, *, gathers: bool) -> None:
         self._content = content
+        self._gathers = gathers
+        self._events: list[_Event] = []  # whole, and not handed on yet
+        self._error: httpx2.TransportError | None = None
         self._unread = bytearray()
         self._name = b""
         self._data: list[bytes] = []
         self._is_over = False
 
-    async def read(self) -> list[_Event] | None:
-        """Returns the events that the next read completes, or None after the body's end."""
-        if self._is_over:
-            return None
+    async def read(self) -> list[_Event]:
+        """Returns the next events, or none after the body's end. A broken connection raises after its last event."""
+        events, self._events = self._events or await self.peek(), []
+        if self._error and not events:
+            raise self._error
+        return events
+
+    async def peek(self) -> list[_Event]:
+        """Waits for the events that `read` will return."""
+        try:
+            while not (self._events or self._is_over):
+                await self._receive()
+            if self._is_gathering():
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_GATHER_SECONDS):
+                        while self._is_gathering():
+                            await self._receive()
+        except httpx2.TransportError as error:
+            self._error, self._is_over = error, True
+        return self._events
+
+    async def linger(self) -> None:
+        """Waits briefly for the body's end, after which the connection can be used again."""
+        if not self._content.is_eof():
+            with suppress(TimeoutError, aiohttp.ClientError):
+                await asyncio.wait_for(self._content.read(), _LINGER_SECONDS)
+
+    def _is_gathering(self) -> bool:
+        if not self._gathers or self._is_over or len(self._events) != 1 or type(data := self._events[0][1]) is not dict:
+            return False
+        return _is_plain(data) or data.get("type") in ("content_block_delta", "response.output_text.delta")
+
+    async def _receive(self) -> None:
         content, unread = self._content, self._unread
         with _as_httpx_errors():
             # aiohttp reports a break ahead of what came before it, which may be a report of usage.
@@ -190,7 +241,7 @@ class _EventReader:
         if line_break:
             unread.clear()
         unread += rest
-        events: list[_Event] = []
+        events = self._events
         for line in lines:
             if line.startswith(b"data:"):
                 self._data.append(line[5:])
@@ -200,7 +251,7 @@ class _EventReader:
                 if text := b"\n".join(self._data).strip():
                     events.append((self._name, _parsed(text)))
                 self._name, self._data = b"", []
-        return _joined(events)
+        self._events = _joined(events)
 
 
 def _parsed(text: bytes) -> Any:
@@ -261,10 +312,12 @@ def _absorbs_chunk(first: dict[str, Any], second: dict[str, Any]) -> bool:
     return True
 
 
-def _is_plain(chunk: dict[str, Any]) -> bool:
-    """Whether a chunk has nothing but text, a finish reason and usage, for at most one answer."""
+def _is_plain(chunk: Any) -> bool:
+    """Whether an event is a chat completion's chunk with only text, a finish reason and usage, for one answer."""
     delta: Any
-    if (choices := chunk["choices"]) == []:
+    if type(chunk) is not dict:
+        return False
+    if (choices := chunk.get("choices")) == []:
         choice = delta = chunk
     elif type(choices) is list and len(choices) == 1 and type(choice := choices[0]) is dict:
         if type(delta := choice.get("delta")) is not dict or type(delta.get("content") or "") is not str:

@@ -366,7 +366,7 @@ end)
 -- journal (`parts` and `new_part`), its checkout's `patch`, and how many messages and notices it has read.
 --   in:      {id, token, checkpoint?, start?, entries?, parts?, new_part?, patch?, changes?, mail_read?, inbox_read?,
 --             activity?}
---   reply:   true
+--   reply:   true if the task has no unread message or notice and no live child, which saves it a call of `mail`
 --   refuses: CLAIM_LOST
 define_json('checkpoint', ACCEPTED, function(a)
   local task = tasks.need_claim(a.id, a.token, true)
@@ -385,6 +385,8 @@ define_json('checkpoint', ACCEPTED, function(a)
   end
   task.mail_read, task.inbox_read = a.mail_read or task.mail_read, a.inbox_read or task.inbox_read
   task.activity = a.activity or task.activity
+  return (task.open or 0) == 0 and mail.unread(task) == 0
+    and call('LLEN', key('task-inbox', task.id)) == (task.inbox_read or 0)
 end)
 
 -- Ends a task as timed out. A worker's watchdog calls this, since the task's own code may never return.
