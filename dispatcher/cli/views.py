@@ -357,13 +357,16 @@ async def budget(
     input_tokens: Annotated[int | None, typer.Option(min=0, metavar="N", help="Its limit of input tokens.")] = None,
     output_tokens: Annotated[int | None, typer.Option(min=0, metavar="N", help="Its limit of output tokens.")] = None,
     sessions: Annotated[int | None, typer.Option(min=0, metavar="N", help="Its limit of sessions.")] = None,
+    closed: Annotated[
+        bool | None, typer.Option("--close/--open", help="Refuse all new work, or take it again.")
+    ] = None,
 ) -> None:
-    """Give a request limits of its own. Each is a total: to top up, give a higher one."""
-    if (cost, input_tokens, output_tokens, sessions) == (None, None, None, None):
-        raise InvalidInputError("give at least one of --cost, --input-tokens, --output-tokens and --sessions")
+    """Give a request limits of its own, or close it. Each limit is a total: to top up, give a higher one."""
+    if all(each is None for each in (cost, input_tokens, output_tokens, sessions, closed)):
+        raise InvalidInputError("give at least one of --cost, --input-tokens, --output-tokens, --sessions and --close")
     async with connect(options) as client:
         used = await client.set_budget(
-            parent, cost=cost, input_tokens=input_tokens, output_tokens=output_tokens, sessions=sessions
+            parent, cost=cost, input_tokens=input_tokens, output_tokens=output_tokens, sessions=sessions, closed=closed
         )
     _print_usage(options, used, _TOP)
 
@@ -383,6 +386,8 @@ def _print_usage(options: Options, used: RequestUsage, top: int) -> None:
             print("\n" + _usage_table(heading, dict(costliest[:top]), _AMOUNTS[:-1]))
         if len(costliest) > top:
             print("… more: raise --top")
+    if used.closed:
+        print("\nIt is closed to new work: `dispatcher budget --open` opens it.")
     if used.exhausted:
         print(f"\nIt takes no new tasks: {one_line(used.exhausted)}")
 

@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import AbstractContextManager
 from decimal import Decimal
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, Unpack, get_args
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, TypeVar, Unpack, get_args
 
 from dispatcher.client.specs import id_of
 from dispatcher.client.tasks import TaskVerbs
@@ -38,6 +38,9 @@ from dispatcher.types import (
 
 if TYPE_CHECKING:
     from dispatcher.config import FleetConfig, Role
+
+T = TypeVar("T")
+Check = Callable[[T], None] | None  # gets the target of a change, and raises an error to refuse the change
 
 DEFAULT_DAYS = 31
 _TENANTS_A_CALL = 100
@@ -116,12 +119,31 @@ class FleetVerbs(TaskVerbs):
         They are kept for `budgetRetentionMs`. For an id that is used only once, `temporary` ones go with its tasks.
         While it is `closed`, all new work raises ConflictError. Its live tasks go on, unless they are cancelled.
         """
-        limits = {"input_tokens": input_tokens, "output_tokens": output_tokens, "sessions": sessions}
-        limits["cost"] = None if cost is None else nanos(cost)
-        given = {name: limit for name, limit in limits.items() if limit is not None}
-        fields = {"parent": parent, "limits": given, "temporary": temporary, "closed": closed}
-        await self._store.call_with("set_budget", fields)
+        limits = {"cost": cost, "input_tokens": input_tokens, "output_tokens": output_tokens, "sessions": sessions}
+        return await self._set_budget(parent, limits, temporary=temporary, closed=closed)
+
+    async def _set_budget(
+        self, parent: str, limits: Mapping[str, Any], check: Check[RequestUsage] = None, **flags: bool | None
+    ) -> RequestUsage:
+        given = {name: nanos(each) if name == "cost" else each for name, each in limits.items() if each is not None}
+        await self._change("set_budget", {"parent": parent, "limits": given, **flags}, check, decode.request_usage)
         return await self.usage(parent)
+
+    async def _change(
+        self, function: str, fields: Mapping[str, Any], check: Check[T], read: Callable[[decode.Fields], T]
+    ) -> Any:
+        """Calls a function that changes a target. With a `check`, Redis changes only the revision that has passed it.
+
+        If someone else changes the target meanwhile, `check` is called again, as `update_config` does for the settings.
+        """
+        over = "" if check else None  # no revision is empty, so the first call only reads the target
+        while True:
+            reply = await self._store.call_with(function, {**fields, "over": over})
+            if check and isinstance(reply, dict) and "revision" in reply:
+                check(read(reply["target"]))
+                over = reply["revision"]
+            elif reply:  # false says that the function has more to do
+                return reply
 
     async def usage(self, parent: str) -> RequestUsage:
         return decode.request_usage(await self._store.call("usage", parent))
@@ -134,9 +156,11 @@ class FleetVerbs(TaskVerbs):
         It takes what matches all the filters given, which with none is everything. `billed` is what the provider did
         bill for those calls, in USD. That is charged in their place, shared out in proportion.
         """
-        fields = {"id": uuid.uuid4().hex, "tenant": tenant, "parent": parent, "model": model, "billed": nanos(billed)}
-        while not (released := await self._store.call_with("release_unconfirmed", fields)):
-            pass
+        return await self._release({"tenant": tenant, "parent": parent, "model": model}, billed)
+
+    async def _release(self, filters: Mapping[str, str | None], billed: float, check: Check[Usage] = None) -> Usage:
+        fields = {"id": uuid.uuid4().hex, **filters, "billed": nanos(billed)}
+        released = await self._change("release_unconfirmed", fields, check, decode.usage)
         await self._store.run_deferred()
         return decode.usage(released)
 
@@ -171,8 +195,11 @@ class FleetVerbs(TaskVerbs):
     async def set_tenant(self, name: str, **settings: Unpack[TenantSettings]) -> Tenant:
         """Changes the settings that are given, at once and for good. None puts one back to its default."""
         refuse_unknown(settings, TenantSettings.__optional_keys__)
+        return await self._set_tenant(name, settings)
+
+    async def _set_tenant(self, name: str, settings: Mapping[str, Any], check: Check[Tenant] = None) -> Tenant:
         fields = {setting: _encode_tenant_setting(setting, value) for setting, value in settings.items()}
-        await self._store.call_with("set_tenant", {"tenant": name, **fields})
+        await self._change("set_tenant", {"tenant": name, **fields}, check, decode.tenant)
         await self._store.run_deferred()
         return await self.tenant(name)
 

@@ -119,13 +119,15 @@ class RequestLimits(Action):
 async def set_budget(site: CurrentSite, parent: Id, limits: RequestLimits) -> RequestUsage:
     """Gives one request limits of its own. To top it up, give a higher one."""
     wanted = limits.model_dump(exclude={"seen"}, exclude_none=True)
-    async with site.editing:
-        if limits.seen:
-            usage = await site.client.usage(parent)
-            limits.require_unchanged(asdict(usage.limits) | {"closed": usage.closed}, wanted)
-            if usage.limits.cost is None and limits.cost:
-                check_cost_limit(await site.client.config(), "cost")
-        return await site.client.set_budget(parent, **wanted)
+    config = await site.client.config()
+
+    def check(usage: RequestUsage) -> None:
+        limits.require_unchanged(asdict(usage.limits) | {"closed": usage.closed}, wanted)
+        if usage.limits.cost is None and limits.cost:
+            check_cost_limit(config, "cost")
+
+    amounts = limits.model_dump(exclude={"seen", "closed"})
+    return await site.client._set_budget(parent, amounts, check if limits.seen else None, closed=limits.closed)
 
 
 class Release(Action):
@@ -144,19 +146,21 @@ class Release(Action):
 @router.post("/api/release", dependencies=ADMIN_ONLY)
 async def release_unconfirmed(site: CurrentSite, body: Release = Release()) -> Usage:
     """Frees unconfirmed spend in every account that it counts in, and answers with how much it freed."""
-    async with site.editing:
-        if body.seen:
-            held = await _unconfirmed(site, body)
-            body.require_unchanged({"unconfirmed": held}, {"unconfirmed": 0})
-            if not held and any(body.seen.values()):
-                return Usage()  # it was released already, so `billed` must not be charged again
-        return await site.client.release_unconfirmed(**body.model_dump(exclude={"seen"}))
+
+    def check(held: Usage) -> None:
+        body.require_unchanged({"unconfirmed": held.cost}, {"unconfirmed": 0})
+        if not held.cost and any(body.seen.values()):
+            raise _AlreadyReleasedError
+
+    try:
+        filters = body.model_dump(exclude={"seen", "billed"})
+        return await site.client._release(filters, body.billed, check if body.seen else None)
+    except _AlreadyReleasedError:
+        return Usage()
 
 
-async def _unconfirmed(site: CurrentSite, scope: Release) -> float:
-    if scope.parent:
-        return (await site.client.usage(scope.parent)).unconfirmed.cost
-    return (await site.client._periods(scope.tenant))[1].unconfirmed
+class _AlreadyReleasedError(Exception):
+    """Ends a release that repeats an earlier one, so that `billed` is not charged again."""
 
 
 class Erase(Body):
@@ -233,14 +237,16 @@ async def get_tenant(site: CurrentSite, name: Id) -> Tenant:
 async def set_tenant(site: CurrentSite, name: Id, changes: TenantChanges) -> Tenant:
     """Changes the settings that are given, all or none."""
     wanted = changes.model_dump(exclude={"seen"}, exclude_unset=True)
-    async with site.editing:
-        if changes.seen:
-            in_force = wanted | ({"weight": wanted["weight"] or 1} if "weight" in wanted else {})
-            changes.require_unchanged(asdict(await site.client.tenant(name)), in_force)
-            for key in ("cost_per_day", "cost_per_month"):
-                if wanted.get(key) and not changes.seen.get(key):
-                    check_cost_limit(await site.client.config(), key)
-        return await site.client.set_tenant(name, **wanted)
+    config = await site.client.config()
+
+    def check(tenant: Tenant) -> None:
+        in_force = wanted | ({"weight": wanted["weight"] or 1} if "weight" in wanted else {})
+        changes.require_unchanged(asdict(tenant), in_force)
+        for key in ("cost_per_day", "cost_per_month"):
+            if wanted.get(key) and not changes.seen.get(key):
+                check_cost_limit(config, key)
+
+    return await site.client._set_tenant(name, wanted, check if changes.seen else None)
 
 
 @router.get("/api/spend")

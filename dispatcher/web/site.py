@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import asyncio
 import codecs
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
 from urllib.parse import unquote
@@ -44,7 +43,6 @@ class Site:
     feed: Feed
     workspace: Path
     metrics: bool
-    editing: asyncio.Lock = field(default_factory=asyncio.Lock)  # held from a check of `seen` to the change
 
 
 async def site_of(request: Request) -> Site:

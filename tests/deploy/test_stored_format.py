@@ -59,6 +59,12 @@ async def test_live_work_is_found_as_it_was_left(stored):
     assert (await stored.dispatch("queued", "urgent", parent="live", task_id="urgent")).priority == -1
 
 
+async def test_every_stored_task_is_listed_by_its_time(stored):
+    tasks = await stored.tasks()
+    for time in {task.created_at + later for task in tasks for later in (0, 1)}:
+        assert [task.id for task in await stored.tasks(since=time)] == [t.id for t in tasks if t.created_at >= time]
+
+
 async def test_a_worker_finishes_the_live_work_and_repeats_nothing_that_had_ended(stored, fleet):
     fleet.open("go")
     fleet.advance(11_000)  # past the lease of the worker that was recorded

@@ -42,7 +42,7 @@ async def test_any_span_of_time_gives_exactly_its_tasks_with_every_filter_and_in
         assert (await client.count(since=since, until=until, **filters)).total == len(expected)
 
 
-async def test_a_list_by_time_costs_a_few_more_commands_for_a_hundred_times_the_tasks(stage):
+async def test_a_list_by_time_costs_the_same_for_a_hundred_times_the_tasks(stage):
     await stage.set(maxQueueDepth=10_000)
     costs = []
     for count in (30, 3000):
@@ -50,7 +50,25 @@ async def test_a_list_by_time_costs_a_few_more_commands_for_a_hundred_times_the_
         stage.advance(HOUR)
         time = (await stage.add(f"after-{count}")).created_at
         costs.append(await cost_of(stage, stage.client.tasks(until=time, since=time - 2 * HOUR, limit=10)))
-    assert costs[1] - costs[0] <= 2 * 2 * 8  # two searches, with two commands each time that the tasks double
+    assert costs[1] == costs[0]
+
+
+async def test_a_time_is_found_when_retention_has_left_only_tasks_without_a_time_mark(stage):
+    await stage.set(maxQueueDepth=1000)
+    for number in range(140):
+        await stage.add(f"t{number}", "p", keep_ms=1)
+        stage.advance(1)
+    marks = {int(mark[-13:]) for mark in stage.redis.zrangebylex("dispatch:index", "[m\t", "(m\n")}
+    assert 5 < len(marks) < 14
+    for task in await stage.client.tasks(limit=200):
+        if task.sequence in marks:
+            await stage.client.cancel(task)
+    stage.advance(1000)
+    await stage.store.maintenance.forget()
+    assert not stage.redis.zlexcount("dispatch:index", "[m\t", "(m\n")
+    tasks = await stage.client.tasks(limit=200)
+    for newer in (0, 49, 50, 100, len(tasks) - 1):
+        assert (await stage.client.count(since=tasks[newer].created_at)).total == newer + 1
 
 
 @pytest.mark.parametrize("time", [1_700_000_000, 1.7e12, "yesterday", True, -1])

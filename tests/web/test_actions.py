@@ -1,5 +1,7 @@
 """What the server refuses of an action, and the lists by which an operator finds its target."""
 
+import asyncio
+
 import pytest
 
 from dispatcher.errors import ConflictError
@@ -8,7 +10,7 @@ from dispatcher.store.workers import Outcome
 from tests.support.fleet import YEARS_MS, eventually
 from tests.support.metering import CENT, reserve, settle
 from tests.support.stage import SUBAGENTS, Stage
-from tests.support.web import refused
+from tests.support.web import refused, serving
 
 EDITS = "/api/settings/edits"
 ASKS_TWICE = "async def asks(ctx): return [await ctx.ask('Send the draft?'), await ctx.ask('Drop the database?')]"
@@ -91,6 +93,42 @@ async def test_limits_a_release_and_a_cancel_are_refused_if_their_target_has_cha
     assert now(await http.request("DELETE", "/api/tasks/t", json=of_an_earlier_task))
     assert now(await http.post("/api/tasks/t/interrupt", json=of_an_earlier_task))
     assert await fleet.states("t") == ["running"]
+
+
+async def test_of_the_same_change_on_two_servers_at_once_only_one_is_made(fleet, http):
+    await fleet.add("t", "req", tenant="acme")
+    await fleet.claim()
+    async with serving(fleet) as other:
+
+        async def race(method, path, seen, *bodies):
+            calls = zip((http, other), bodies, strict=True)
+            return await asyncio.gather(*(h.request(method, path, json=body | {"seen": seen}) for h, body in calls))
+
+        for _ in range(10):
+            weight = (await fleet.client.tenant("acme")).weight
+            replies = await race(
+                "PATCH", "/api/tenants/acme", {"weight": weight}, *({"weight": weight + n} for n in (1, 2))
+            )
+            assert sorted(reply.status_code for reply in replies) == [200, 409]
+
+            most = (await fleet.client.usage("new")).limits.sessions
+            bodies = ({"sessions": (most or 0) + n} for n in (1, 2))
+            replies = await race("PUT", "/api/usage/new/limits", {"sessions": most}, *bodies)
+            assert sorted(reply.status_code for reply in replies) == [200, 409]
+
+            await reserve(fleet, fleet.claims["t"], wanted=Spend(cost=50 * CENT))
+            await settle(fleet, fleet.claims["t"], confirmed=False)
+            replies = await race("POST", "/api/release", {"unconfirmed": 0.5}, *[{"tenant": "acme", "billed": 0.1}] * 2)
+            assert sorted(reply.json().get("cost", -1) for reply in replies) == [0, 0.5]
+    assert (await fleet.client.usage("req")).cost == 1
+
+
+async def test_the_command_line_closes_a_request_and_opens_it(fleet):
+    assert "closed to new work" in (await fleet.cli("budget", "loop", "--close")).stdout
+    with pytest.raises(ConflictError):
+        await fleet.add("new", "loop")
+    assert "closed" not in (await fleet.cli("budget", "loop", "--open")).stdout
+    await fleet.add("new", "loop")
 
 
 async def test_the_role_files_own_model_can_be_gone_back_to_although_no_list_has_it(fleet, http):

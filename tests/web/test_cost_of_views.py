@@ -1,7 +1,6 @@
 """With STORED_TASKS=100000 TENANTS=10000 and -s, this takes the measurement of docs/performance.md."""
 
 import asyncio
-import math
 import os
 from contextlib import aclosing
 
@@ -54,6 +53,9 @@ async def test_no_view_costs_redis_more_with_more_tasks_and_tenants(server, tmp_
     async def costs():
         await read(["counts"])  # the first list after a change brings the index up to date
         found = {view: await commands(read(paths)) for view, paths in VIEWS.items()}
+        since, until = [(await fleet.client.get(name)).created_at for name in ("00020", "w00170")]
+        span = [f"{path}since={since}&until={until}" for path in ("counts?", "tasks?limit=51&")]
+        found["tasks in a past span"] = await commands(read(span))
         async with aclosing((own := feed.Feed(fleet.client)).stream(["fleet"])) as stream:
             await anext(stream)
             await own.refresh()
@@ -73,6 +75,4 @@ async def test_no_view_costs_redis_more_with_more_tasks_and_tenants(server, tmp_
             few = await costs()
             await grow(most_tasks - 1000, range(200, most_tenants))
             many = await costs()
-    # A time is found by bisection, so that view alone grows, with the logarithm of the tasks.
-    assert many.pop("tasks by time") <= few.pop("tasks by time") * math.log(most_tasks, 1000) * 1.1
     assert [view for view in few if many[view] > few[view]] == []

@@ -138,4 +138,12 @@ function check.list(name, value, most)
   end
 end
 
+-- Lets a caller check a target before it changes it, and still be sure that nobody came in between. `fields` lists the
+-- values that matter. Returns nil if they are at the revision `over`. Otherwise it returns {revision, target}: the
+-- function then replies with that and changes nothing, and the caller checks `target` and calls again.
+function check.stale(over, target, fields)
+  local revision = cjson.encode(fields)
+  return over ~= revision and { revision = revision, target = target } or nil
+end
+
 return check

@@ -217,6 +217,7 @@ local function upgrade_all_tasks(cursor)
     if not cursor then return nil end
     local task = tasks.get(cursor:match('[^\t]*$'))
     if task then
+      index.add_time_mark(task)
       label_accounts(task)
       upgrade_journal(task)
       note_ancestors(task)

@@ -238,8 +238,8 @@ end
 -- sessions are counted anew, as the last run may have cancelled many steps before they started, and its new
 -- checkouts start from what has been committed since.
 -- `closed` says whether the request refuses all new work.
---   in:      {parent, limits, temporary?, closed?, earlier?: {used, unconfirmed}}
---   reply:   true
+--   in:      {parent, limits, temporary?, closed?, earlier?: {used, unconfirmed}, over?}
+--   reply:   true, or that of `check.stale` with the request's account
 --   refuses: nothing
 define_json('set_budget', ACCEPTED, function(a)
   check.id('parent', a.parent)
@@ -252,6 +252,13 @@ define_json('set_budget', ACCEPTED, function(a)
   if task and task.request ~= a.parent and not call('ZSCORE', key('requests'), a.parent) then
     refuse('INVALID', quote(a.parent) .. ' is a task, and a budget covers a whole request: give its parent id, '
       .. quote(task.request))
+  end
+  if a.over then
+    local view = budgets.describe(a.parent)
+    local fields = { view.closed or false, view.limits.sessions or false }
+    for _, amount in ipairs(AMOUNTS) do fields[#fields + 1] = view.limits[amount] or false end
+    local stale = check.stale(a.over, view, fields)
+    if stale then return stale end
   end
   local ledger = trees.request(a.parent)
   for amount, limit in pairs(a.limits) do ledger['limit_' .. amount] = limit or nil end

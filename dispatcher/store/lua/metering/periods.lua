@@ -369,26 +369,6 @@ end
 
 local TENANTS_A_CALL, MAX_WEIGHT, MAX_COST = 100, 1e6, 1e15
 
--- Changes those settings of a tenant that are given. False resets a setting to its default. The weight is in
--- thousandths.
---   in:      {tenant, weight?, max_concurrent?, cost_per_day?, cost_per_month?}
---   reply:   true
---   refuses: nothing
-define_json('set_tenant', ACCEPTED, function(a)
-  check.id('tenant', a.tenant)
-  if a.weight then check.integer('weight', a.weight, 1, MAX_WEIGHT) end
-  if a.max_concurrent then check.integer('max_concurrent', a.max_concurrent, 1, constants.MAX_ITEMS) end
-  if a.cost_per_day then check.integer('cost_per_day', a.cost_per_day, 0, MAX_COST) end
-  if a.cost_per_month then check.integer('cost_per_month', a.cost_per_month, 0, MAX_COST) end
-  local tenant = shares.tenant(a.tenant)
-  if a.weight ~= nil then tenant.weight = a.weight or nil end
-  if a.max_concurrent ~= nil then tenant.max_concurrent = a.max_concurrent or nil end
-  set_limits(a.tenant, { day = a.cost_per_day, month = a.cost_per_month })
-  list_tenant(a.tenant, has_record(a.tenant))
-  shares.refresh(a.tenant)
-  deferred.add('review_period', a.tenant)
-end)
-
 local function describe(name, models)
   local tenant, view = shares.tenant(name), periods.describe(name)
   view.name, view.weight, view.max_concurrent = name, tenant.weight or shares.DEFAULT_WEIGHT, tenant.max_concurrent
@@ -399,6 +379,32 @@ local function describe(name, models)
   end
   return view
 end
+
+-- Changes those settings of a tenant that are given. False resets a setting to its default. The weight is in
+-- thousandths.
+--   in:      {tenant, weight?, max_concurrent?, cost_per_day?, cost_per_month?, over?}
+--   reply:   true, or that of `check.stale` with the tenant
+--   refuses: nothing
+define_json('set_tenant', ACCEPTED, function(a)
+  check.id('tenant', a.tenant)
+  if a.weight then check.integer('weight', a.weight, 1, MAX_WEIGHT) end
+  if a.max_concurrent then check.integer('max_concurrent', a.max_concurrent, 1, constants.MAX_ITEMS) end
+  if a.cost_per_day then check.integer('cost_per_day', a.cost_per_day, 0, MAX_COST) end
+  if a.cost_per_month then check.integer('cost_per_month', a.cost_per_month, 0, MAX_COST) end
+  if a.over then
+    local view = describe(a.tenant, pools.models())
+    local fields = { view.weight, view.max_concurrent or 0, view.own_limits.day or '', view.own_limits.month or '' }
+    local stale = check.stale(a.over, view, fields)
+    if stale then return stale end
+  end
+  local tenant = shares.tenant(a.tenant)
+  if a.weight ~= nil then tenant.weight = a.weight or nil end
+  if a.max_concurrent ~= nil then tenant.max_concurrent = a.max_concurrent or nil end
+  set_limits(a.tenant, { day = a.cost_per_day, month = a.cost_per_month })
+  list_tenant(a.tenant, has_record(a.tenant))
+  shares.refresh(a.tenant)
+  deferred.add('review_period', a.tenant)
+end)
 
 -- Describes tenants: their settings, budgets and tasks. A name that has never been used has the defaults.
 --   in:      {names}

@@ -183,8 +183,9 @@ end
 
 -- Frees the unconfirmed spend that matches every filter given, and charges `billed` in its place. Call it again with
 -- the same `id` until it is done.
---   in:      {id, tenant?, parent?, model?, billed}
---   reply:   {input_tokens, output_tokens, cost} that were released, or false if it is not done yet
+--   in:      {id, tenant?, parent?, model?, billed, over?}
+--   reply:   {input_tokens, output_tokens, cost} that were released, or false if it is not done yet; or that of
+--            `check.stale` with what is unconfirmed for the request, or else in the tenant's or the namespace's month
 --   refuses: INVALID, if more is billed than is unconfirmed
 define_json('release_unconfirmed', ACCEPTED, function(a)
   check.id('id', a.id)
@@ -194,6 +195,12 @@ define_json('release_unconfirmed', ACCEPTED, function(a)
   if a.model ~= nil then check.text('model', a.model, math.huge) end
   check.integer('billed', a.billed, 0, MAX_COST)
   local release = releases.get(a.id)
+  if a.over and (release.stage or 'adding') == 'adding' then
+    local account = a.parent and accounts.request(a.parent) or periods.of_holder(a.tenant or '').month
+    local held = accounts.describe(account).unconfirmed
+    local stale = check.stale(a.over, held, { held.cost })
+    if stale then return stale end
+  end
   if not release.stage then
     release.stage, release.cursor, release.cost_left, release.billed_left = 'adding', 0, 0, a.billed
     release.input_tokens, release.output_tokens, release.cost = 0, 0, 0

@@ -16,6 +16,9 @@
 -- No rule has to update the index: it follows the task records when the call ends, in two commands. The set also
 -- lists the requests that have a live task, as LIVE_REQUESTS<tab>REQUEST.
 --
+-- Sequence numbers grow with time. To turn a time into one, about every 16th task also has a time mark, for as long as
+-- that task is stored: TIME_MARKS<tab>CREATED_AT<tab>SEQUENCE.
+--
 -- A task that starts keeps its entries until somebody lists or counts tasks (`index.catch_up`). So the entries of a
 -- short task move once, when it ends. The number of such tasks is bounded, so that one call can catch up with them all.
 
@@ -32,13 +35,15 @@ local hooks = entry.hooks
 
 local index = {}
 
-local FLEET, REQUEST, TENANT, PARENT, ABOVE, LIVE_REQUESTS = 'f', 'r', 't', 'p', 'a', 'l'
+local FLEET, REQUEST, TENANT, PARENT, ABOVE, LIVE_REQUESTS, TIME_MARKS = 'f', 'r', 't', 'p', 'a', 'l', 'm'
 local LIVE, FAILED, RETRIED, OTHER = 'l', 'f', 'r', 'o'
 local CLASS_OF_FILTER = { live = LIVE, pending = LIVE, running = LIVE, parked = LIVE, failed = FAILED }
 -- The error codes of cancels that nobody asked for. A task that ends with one counts as failed.
 local FAILED_CANCELS = { budget_exceeded = true, dependency_failed = true }
 local UNBLOCKED = { queue = true, job = true, worker = true } -- the values of `task.at` that are no reason to wait
 local NO_SEQUENCE = 2 ^ 40 -- above every sequence number
+local LATEST_TIME = 1e13 - 1 -- the highest number that `padded` keeps in order
+local GOLDEN_RATIO, MARKED_SHARE = 0.6180339887498949, 1 / 16
 local CODE_BYTES, GROUPS_A_CALL, VISITS_A_PAGE, MOST_UNLISTED = 100, 200, 50, 200
 
 function index.has_failed(task)
@@ -61,8 +66,15 @@ end
 
 -- === Writing ===
 
-local function padded(sequence)
-  return string.format('%013d', sequence)
+local function padded(number)
+  return string.format('%013d', number)
+end
+
+-- Returns the task's time mark, if it is one of those that have one. The golden ratio spreads these evenly, even if
+-- tasks get only every second or third sequence number. A batch has none, since running it again changes its number.
+local function time_mark(task)
+  return task.seq * GOLDEN_RATIO % 1 < MARKED_SHARE and not tasks.is_batch(task)
+    and TIME_MARKS .. '\t' .. padded(task.created_at) .. '\t' .. padded(task.seq)
 end
 
 -- Returns the task's groups, one for each of its scopes: its entries up to the sequence number. Tasks that share a spec
@@ -106,6 +118,12 @@ end
 -- Indexes a task that an older format stored without entries.
 function index.add(task)
   for _, item in ipairs({ task, false, false, 0 }) do table.insert(current.memo.watched, item) end
+end
+
+-- Stores the time mark of a task that an older format indexed without one.
+function index.add_time_mark(task)
+  local mark = time_mark(task)
+  if mark then db.buffer('ZADD', key('index'), '0', mark) end
 end
 
 -- Updates the list of live requests. `changes` maps a request to true if it has gained a live task, and to false if it
@@ -152,6 +170,14 @@ function hooks.save_index()
       for scope = 1, new and #new or 0 do
         additions = additions + 2
         added[additions - 1], added[additions] = '0', new[scope] .. tail
+      end
+      local mark = not (old and new) and time_mark(task)
+      if mark and new then
+        additions = additions + 2
+        added[additions - 1], added[additions] = '0', mark
+      elseif mark then
+        removals = removals + 1
+        removed[removals] = mark
       end
       local was_live, is_live = old and old.is_live, new and new.is_live
       if was_live ~= is_live then changes[task.request] = changes[task.request] or is_live end
@@ -318,38 +344,6 @@ local function entry_of(group, member)
   return { sequence = tonumber(sequence), id = id, member = member }
 end
 
--- Returns a sequence number that divides the tasks of the groups: those below it were submitted before `time`. Sequence
--- numbers grow with time, so this is a binary search, which each group continues between the bounds found so far.
-local function sequence_at(groups, time)
-  local low, high = 0, NO_SEQUENCE
-  for _, group in ipairs(groups) do
-    local from, to = between(group, low, high)
-    local size = call('ZLEXCOUNT', key('index'), from, to)
-    local rank = size > 0 and call('ZLEXCOUNT', key('index'), '-', '(' .. from:sub(2))
-    while size > 0 do
-      local half = math.floor(size / 2)
-      local middle = entry_of(group, call('ZRANGE', key('index'), rank + half, rank + half)[1])
-      local task = tasks.peek(middle.id)
-      if (task.rerun_at or task.created_at or 0) >= time then
-        high, size = middle.sequence, half
-      else
-        low, rank, size = middle.sequence + 1, rank + half + 1, size - half - 1
-      end
-    end
-  end
-  return high
-end
-
--- Limits groups to the tasks that were submitted from `since` on, and before `till`. Returns those that still have one.
-function index.narrow(groups, since, till)
-  local low, high, left = since and sequence_at(groups, since), till and sequence_at(groups, till), {}
-  for _, group in ipairs(groups) do
-    group.low, group.high = low, high
-    if index.count_in(group) > 0 then left[#left + 1] = group end
-  end
-  return left
-end
-
 -- Returns the newest `count` tasks of the groups, as {sequence, id}. With `before`, only those with a lower sequence.
 function index.newest(groups, count, before)
   local best = {}
@@ -363,6 +357,34 @@ function index.newest(groups, count, before)
     for i = #best, count + 1, -1 do best[i] = nil end
   end
   return best
+end
+
+-- Returns a sequence number that divides the tasks of the groups: those below it were submitted before `time`. It reads
+-- the tasks from the next time mark backwards, which nearly always takes one page.
+local function sequence_at(groups, time)
+  local from = '[' .. TIME_MARKS .. '\t' .. padded(math.min(time, LATEST_TIME))
+  local mark = call('ZRANGEBYLEX', key('index'), from, '(' .. TIME_MARKS .. '\n', 'LIMIT', 0, 1)[1]
+  local before = mark and tonumber(mark:match('%d+$')) + 1
+  repeat
+    local page, names = index.newest(groups, VISITS_A_PAGE, before), {}
+    for i, each in ipairs(page) do names[i] = key('task', each.id) end
+    for i, text in ipairs(names[1] and call('MGET', unpack(names)) or {}) do
+      local task = text and cjson.decode(text)
+      before = page[i].sequence
+      if task and (task.rerun_at or task.created_at) < time then return before + 1 end
+    end
+  until #page < VISITS_A_PAGE
+  return 0
+end
+
+-- Limits groups to the tasks that were submitted from `since` on, and before `till`. Returns those that still have one.
+function index.narrow(groups, since, till)
+  local low, high, left = since and sequence_at(groups, since), till and sequence_at(groups, till), {}
+  for _, group in ipairs(groups) do
+    group.low, group.high = low, high
+    if index.count_in(group) > 0 then left[#left + 1] = group end
+  end
+  return left
 end
 
 -- Returns every group that matches the filter.
