@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from dispatcher import Dispatcher
+from dispatcher.cli.approvals import attend
 from dispatcher.cli.connect import connect, find_url
 from dispatcher.cli.options import Cwd, Inputs, Options, Parent, Session, Tenant, command, read_argument
-from dispatcher.cli.printing import note, print_json, print_result, spending
-from dispatcher.cli.prompts import attend
+from dispatcher.cli.printing import note, print_outcome, spending
 from dispatcher.limits import MAX_PROMPT_BYTES
 from dispatcher.names import PLANNER
 from dispatcher.support.text import new_id
 from dispatcher.support.waits import best_effort, first_of
-from dispatcher.types import Task
 
 
 @command
@@ -37,7 +34,8 @@ async def ask(
     reachable = bool(find_url(options))  # no other command can reach a stack of its own
     async with connect(options, start=True, needs=[PLANNER]) as client:
         # A follow-up stays in its request, where the planner's tools can reach the earlier tasks.
-        request = parent or ((await client.get(session)).request if session else f"ask-{task_id}")
+        own = (await client.get(session)).request if session and parent is None else f"ask-{task_id}"
+        request = own if parent is None else parent
         if max_cost is not None:
             await client.set_budget(request, cost=max_cost, temporary=not parent and request.startswith("ask-"))
         try:
@@ -59,17 +57,7 @@ async def ask(
             async with best_effort():
                 await client.cancel(task_id)
             raise
-        await _report(client, await client.get(task_id), options)
-
-
-async def _report(client: Dispatcher, task: Task, options: Options) -> None:
-    used = await client.usage(task.request)
-    if options.json:
-        result = None if task.error else await client.result(task)
-        print_json(asdict(task) | {"result": result, "request_usage": used})
-    else:
-        spent = spending(used)
-        note(f"Task {task.id}: {used.sessions:,} sessions, {spent}")
-    result = await client.result(task)
-    if not options.json:
-        print_result(result)
+        task, used = await client.get(task_id), await client.usage(request)
+        if not options.json:
+            note(f"Task {task.id}: {used.sessions:,} sessions, {spending(used)}")
+        await print_outcome(options, client, task, request_usage=used)

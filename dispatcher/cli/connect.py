@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -59,15 +59,20 @@ async def connect(
         yield client
 
 
-async def _check_fleet(client: Dispatcher, options: Options, needs: Sequence[str]) -> None:
-    """Refuses a running fleet that cannot honour --model, or cannot run the planner. Warns if it has no worker."""
-    for name in needs:
+async def check_model(client: Dispatcher, options: Options, subagents: Iterable[str]) -> None:
+    """Refuses an unknown subagent, and one that the running fleet has on another model than --model names."""
+    for name in subagents:
         route = await client._route(name)
         if options.model and route.kind in ("agent", "program") and route.model != options.model:
             raise ConfigError(
                 f"the running fleet has {route.id} on {route.model}, and --model cannot change that: "
                 "give it to `dispatcher up` or to the workers"
             )
+
+
+async def _check_fleet(client: Dispatcher, options: Options, needs: Sequence[str]) -> None:
+    """Refuses a running fleet that cannot honour --model, or cannot run the planner. Warns if it has no worker."""
+    await check_model(client, options, needs)
     workers = (await client.status()).workers
     if not workers:
         warn_of_no_worker()

@@ -68,7 +68,7 @@ async def health(
     port: Annotated[int, typer.Option(min=1, max=65535, metavar="N", help="For web: its port.")] = DEFAULT_PORT,
     timeout: Annotated[float, typer.Option(min=0.1, max=600, metavar="SECONDS", help="How long to wait.")] = 5,
 ) -> None:
-    """Exit 0 if Redis answers and the process is alive and able, and 1 if not. It reads no role file."""
+    """Exit 0 if Redis answers and the process is alive and can work, and 1 if not. It reads no role file."""
     try:
         async with asyncio.timeout(timeout):
             healthy, detail = True, await _check_alive(options, part, host, port, timeout)

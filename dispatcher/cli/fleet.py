@@ -72,7 +72,7 @@ def worker(
     more: Annotated[list[str] | None, typer.Argument(metavar="[SUBAGENT]...", help="More names for --only.")] = None,
     max_jobs: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Tasks at once in each process. Default: 100, or 1,000 under auto."),
+        typer.Option(min=1, metavar="N", help="Tasks at once in each process. Default: 100; 1,000 if a model is auto."),
     ] = None,
     grace: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="Time for tasks to finish on a stop.")] = 25,
 ) -> None:
@@ -92,7 +92,7 @@ def worker(
 
 @_service_command
 async def sweeper(options: Options) -> None:
-    """Expire waiters, sample budgets, supervise and apply retention, until SIGTERM or Ctrl-C."""
+    """Do the periodic work, such as deleting old results, in place of a worker. Stops on SIGTERM or Ctrl-C."""
     url = require_url(options)
     import_own_workers()
     from workers.process.sweeper import run_sweeper
@@ -126,7 +126,7 @@ async def serve(
 async def mcp(
     options: Options,
     parent: Annotated[
-        str | None, typer.Option(metavar="ID", help="Act as this parent, and see its tasks. Default: a new one.")
+        str | None, typer.Option(metavar="ID", help="The request that its tasks belong to. Default: a new one.")
     ] = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="The customer that its tasks belong to.")] = None,
     wait: Annotated[
@@ -136,7 +136,7 @@ async def mcp(
     """Serve the dispatch tools to an MCP host, over stdio."""
     from dispatcher.mcp import Connection, serve_stdio
 
-    request, folder = parent or f"mcp-{new_id()}", options.folder
+    request, folder = f"mcp-{new_id()}" if parent is None else parent, options.folder
     async with connect(options, start=True) as client:
         # Read the inbox once, so that a bad id or a fleet with no settings fails before the host connects.
         async with aclosing(client.notifications(request, follow=False)) as notices:

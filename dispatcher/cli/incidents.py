@@ -21,7 +21,7 @@ Model = Annotated[str | None, typer.Argument(metavar="[MODEL]", help="A model ke
 @client_command
 async def failures(options: Options, client: Dispatcher, request: OfRequest = None, tenant: OfTenant = None) -> None:
     """Count the failed tasks that are neither retried nor handled, by cause."""
-    causes = await client.failures(request=request, tenant=tenant)
+    causes = await client.failures(request=request, tenant=tenant, model=options.chosen_model())
     rows = (
         (f"{each.count:,}", each.code, each.subagent, each.model, each.latest.id, shorten(error.message, 80))
         for each in causes
@@ -33,7 +33,7 @@ async def failures(options: Options, client: Dispatcher, request: OfRequest = No
 @client_command
 async def retry(options: Options, flags: FilterFlags, task_ids: Ids = None, request: OfRequest = None) -> None:
     """Run failed tasks again: those named, or all that match the options. Prints the new tasks' ids."""
-    filters = flags.read() | {"request": request}
+    filters = flags.read(options) | {"request": request}
     if bool(task_ids) == any(value is not None for value in filters.values()):
         raise InvalidInputError("give either task ids, or filters such as --parent, --code, --tenant and --since")
     async with connect(options) as client:
@@ -60,9 +60,10 @@ async def pause(
     options: Options,
     client: Dispatcher,
     model_key: Model = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Return only when nothing runs there.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once no task or call is running.")] = False,
 ) -> None:
     """Start no task and no model call. Open calls finish, new tasks are accepted, and nothing expires."""
+    model_key = options.chosen_model(model_key)
     await client.pause(model_key, wait=wait)
     print_answer(options, {"model": model_key, "paused": True}, f"paused {model_key or 'every model'}")
 
@@ -70,6 +71,7 @@ async def pause(
 @client_command
 async def resume(options: Options, client: Dispatcher, model_key: Model = None) -> None:
     """End a pause."""
+    model_key = options.chosen_model(model_key)
     await client.resume(model_key)
     print_answer(options, {"model": model_key, "paused": False}, f"resumed {model_key or 'every model'}")
 
@@ -81,10 +83,10 @@ async def release(
     parent: OfRequest = None,
     tenant: OfTenant = None,
     on_model: Annotated[str | None, typer.Option(metavar="MODEL", help="Only those on this model.")] = None,
-    billed: Annotated[float, typer.Option(min=0, metavar="USD", help="What the provider did bill for them.")] = 0,
+    billed: Annotated[float, typer.Option(min=0, metavar="USD", help="What those calls did cost. It is charged.")] = 0,
 ) -> None:
     """Free the unconfirmed spend of calls that had no usage report: all of it, or what matches the options."""
-    model = on_model or options.model  # every command takes --model, and to ignore it here would release too much
+    model = options.chosen_model(on_model)
     freed = await client.release_unconfirmed(tenant=tenant, parent=parent, model=model, billed=billed)
     tokens = f"{freed.input_tokens:,} tokens in and {freed.output_tokens:,} out"
     text = f"released {dollars(freed.cost)}, with {tokens}; charged {dollars(billed)}"

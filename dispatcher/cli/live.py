@@ -47,7 +47,7 @@ _CHILD_ROWS = 10
 _COLOURS = {"running": "cyan", "completed": "green", "error": "red", "timeout": "red", "cancelled": "yellow"}
 _CLEAR_SCREEN = "\x1b[H\x1b[J"
 _COUNTS = {"input_tokens": "tokens in", "output_tokens": "tokens out", "sessions": "sessions"}
-_MIN_REQUEST_LINES = 4  # a few requests with their tasks say more than many with none
+_MIN_REQUEST_LINES = 4  # a few requests with their tasks are of more use than many bare headings
 
 Block = list[str]  # the lines of one table, or of one request with its tasks
 

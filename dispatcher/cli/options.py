@@ -17,6 +17,7 @@ import uvloop
 
 from dispatcher.client.specs import TaskOptions
 from dispatcher.errors import InvalidInputError
+from dispatcher.limits import MAX_PROMPT_BYTES
 from dispatcher.names import DEFAULT_NAMESPACE, NAMESPACE_VARIABLE, REDIS_URL_VARIABLE
 from dispatcher.support.logs import configure_logging, log_level
 from dispatcher.support.text import read_duration
@@ -57,13 +58,19 @@ class Options:
         """The workspace: `--workspace`, or else the role file's folder."""
         return (self.workspace or self.role_file.parent).resolve()
 
+    def chosen_model(self, given: str | None = None) -> str | None:
+        """Returns the model that a command is limited to. To ignore `--model` there would act on every model."""
+        return self.model if given is None else given
+
 
 # Arguments and options that several commands take.
 Id = Annotated[str, typer.Argument(metavar="ID", help="A task's id.")]
 Ids = Annotated[list[str] | None, typer.Argument(metavar="ID...", help="The tasks' ids.")]
 Subagent = Annotated[str, typer.Argument(metavar="SUBAGENT", help="A subagent of the role.")]
 Prompt = Annotated[str, typer.Argument(metavar="PROMPT", help="What to do; - reads it from stdin.")]
-Parent = Annotated[str | None, typer.Option(metavar="ID", help="The request to count it in. Default: a new one.")]
+Parent = Annotated[
+    str | None, typer.Option(metavar="ID", help="The request whose budget it shares. Default: a new one.")
+]
 Tenant = Annotated[str | None, typer.Option(metavar="NAME", help="The customer that the request belongs to.")]
 OfRequest = Annotated[str | None, typer.Option("--parent", metavar="ID", help="Only those of this request.")]
 OfTenant = Annotated[str | None, typer.Option(metavar="NAME", help="Only those of this tenant.")]
@@ -84,7 +91,7 @@ class TaskFlags:
     timeout_ms: Annotated[
         int | None, typer.Option(min=1, metavar="MS", help="End it after this long with no progress.")
     ] = None
-    delay_ms: Annotated[int | None, typer.Option(min=0, metavar="MS", help="Wait this long before it queues.")] = None
+    delay_ms: Annotated[int | None, typer.Option(min=0, metavar="MS", help="Queue it only after this long.")] = None
     keep_ms: Annotated[int | None, typer.Option(min=1, metavar="MS", help="Keep it this long after its end.")] = None
     key: Annotated[str | None, typer.Option("--key", metavar="KEY", help="Tasks with one key run one at a time.")] = (
         None
@@ -107,7 +114,9 @@ class TaskFlags:
 class BackgroundFlags(TaskFlags):
     """The options of a command that queues a task and does not wait for it."""
 
-    task_id: Annotated[str | None, typer.Option(metavar="ID", help="Giving it again adds no second task.")] = None
+    task_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="The task's id. Repeating it adds no second task.")
+    ] = None
     description: Annotated[str | None, typer.Option(metavar="TEXT", help="A few words for lists and notices.")] = None
     priority: Annotated[int, typer.Option(metavar="N", help="The lowest starts first.")] = 0
     after: Annotated[list[str] | None, typer.Option(metavar="ID", help="Start after this task; repeatable.")] = None
@@ -126,13 +135,16 @@ class FilterFlags:
     ] = None
     until: Annotated[str | None, typer.Option(metavar="TIME", help="Only those submitted before then.")] = None
 
-    def read(self) -> TaskFilter:
-        times = TaskFilter(since=_read_time("--since", self.since), until=_read_time("--until", self.until))
-        return times | TaskFilter(code=self.code, subagent=self.subagent, model=self.on_model, tenant=self.tenant)
+    def read(self, options: Options) -> TaskFilter:
+        since, until = _read_time("--since", self.since), _read_time("--until", self.until)
+        model = options.chosen_model(self.on_model)
+        return TaskFilter(
+            code=self.code, subagent=self.subagent, model=model, tenant=self.tenant, since=since, until=until
+        )
 
 
 def _read_time(option: str, text: str | None) -> datetime | None:
-    """Reads a date or a time in ISO 8601, or how long ago."""
+    """Reads a date or a time in ISO 8601, or an age such as 2h."""
     if text is None:
         return None
     try:
@@ -145,7 +157,8 @@ def read_argument(what: str, given: str, max_bytes: int) -> str:
     """Returns an argument's text, or reads stdin for `-`. `what` names the argument in an error."""
     data = sys.stdin.buffer.read(max_bytes + 1) if given == "-" else os.fsencode(given)
     if len(data) > max_bytes:
-        raise InvalidInputError(f"{what} is over the limit of {max_bytes:,} bytes; send large text with --input")
+        advice = "; send large text with --input" if max_bytes == MAX_PROMPT_BYTES else ""
+        raise InvalidInputError(f"{what} is over the limit of {max_bytes:,} bytes{advice}")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:

@@ -10,6 +10,7 @@ import sys
 import time
 import unicodedata
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 
 from pydantic_core import to_jsonable_python
 
@@ -39,7 +40,7 @@ REASONS: dict[WaitingOn, str] = {
     "provider_pause": "the provider's pause",
     "provider_batch": "the provider's batch",
     "rate_limit": "the rate limit",
-    "cache": "the first call with its prompt, to read that from the cache",
+    "cache": "another call to put their shared prompt in the cache",
     "worker": "a free worker",
     "no_worker": "a live worker",
 }
@@ -56,7 +57,7 @@ def changed_files(changes: Changes) -> str:
     return {0: "nothing", 1: "1 file"}.get(changes.files) or f"{changes.files:,} files"
 
 
-def request_text(waiting: Approval) -> str:
+def approval_text(waiting: Approval) -> str:
     """Words what a person is asked: a tool call to approve, or a question."""
     again = " (it may have run once already, on a worker that was lost)" if waiting.may_have_run else ""
     return f"{waiting.tool} {waiting.arguments}{again}" if waiting.tool else str(waiting.question)
@@ -149,6 +150,17 @@ def print_answer(options: Options, value: object, line: str) -> None:
 
 def print_task(options: Options, task: Task, line: str | None = None) -> None:
     print_answer(options, task, line or f"{task.id} {outcome(task)}")
+
+
+async def print_outcome(options: Options, client: Dispatcher, task: Task, **more: object) -> None:
+    """Prints an ended task's result, or with --json the task, its result and `more`. Raises if it did not complete."""
+    if options.json and task.error:
+        print_json(asdict(task) | {"result": None, **more})
+    result = await client.result(task)
+    if options.json:
+        print_json(asdict(task) | {"result": result, **more})
+    else:
+        print_result(result)
 
 
 def print_list(

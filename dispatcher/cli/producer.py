@@ -14,8 +14,8 @@ from typing import Annotated
 import typer
 
 from dispatcher import Dispatcher
-from dispatcher.cli import prompts
-from dispatcher.cli.connect import client_command, connect, find_url
+from dispatcher.cli.approvals import attend, has_terminal, how_to_answer
+from dispatcher.cli.connect import check_model, client_command, connect, find_url
 from dispatcher.cli.options import (
     BackgroundFlags,
     Id,
@@ -34,6 +34,7 @@ from dispatcher.cli.options import (
     read_argument,
 )
 from dispatcher.cli.printing import (
+    approval_text,
     changed_files,
     duration,
     note,
@@ -41,12 +42,11 @@ from dispatcher.cli.printing import (
     print_answer,
     print_json,
     print_list,
+    print_outcome,
     print_result,
     print_task,
-    request_text,
     warn_if_stranded,
 )
-from dispatcher.cli.prompts import attend, how_to_answer
 from dispatcher.client.specs import TaskSpec
 from dispatcher.errors import ConflictError, InvalidInputError, LimitError, StillRunningError, TaskFailedError
 from dispatcher.limits import MAX_ID_CHARS, MAX_MESSAGE_BYTES, MAX_OUTPUT_BYTES, MAX_PROMPT_BYTES
@@ -55,7 +55,7 @@ from dispatcher.support.waits import first_of
 from dispatcher.types import Changes, Task
 
 Number = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Which of the task's requests; by default its first.")
+    int | None, typer.Option(min=1, metavar="N", help="Its NUMBER in `dispatcher approvals`. Default: 1.")
 ]
 
 
@@ -71,20 +71,14 @@ async def run(
 ) -> None:
     """Run one task and print its result."""
     prompt, task_id = read_argument("the prompt", prompt, MAX_PROMPT_BYTES), new_id()
-    given = flags.read() | {"task_id": task_id, "tenant": tenant, "session": session, "attended": prompts.is_there()}
+    given = flags.read() | {"task_id": task_id, "tenant": tenant, "session": session, "attended": has_terminal()}
     async with connect(options, start=True, needs=[subagent]) as client:
         spec = await TaskSpec.of(subagent, prompt, given)
-        accompany = partial(_accompany, client, live=sys.stdout.isatty() and not options.json)
-        task = await client._run_to_end(spec, parent or f"run-{task_id}", accompany)
+        watch = partial(_watch, client, live=sys.stdout.isatty() and not options.json)
+        task = await client._run_to_end(spec, f"run-{task_id}" if parent is None else parent, watch)
         if task.changes:
             await _say_what_changed(options, client, task, task.changes)
-        if options.json and task.error:
-            print_json(asdict(task) | {"result": None})
-        result = await client.result(task)
-    if options.json:
-        print_json(asdict(task) | {"result": result})
-    else:
-        print_result(result)
+        await print_outcome(options, client, task)
 
 
 async def _say_what_changed(options: Options, client: Dispatcher, task: Task, changes: Changes) -> None:
@@ -100,7 +94,7 @@ async def _say_what_changed(options: Options, client: Dispatcher, task: Task, ch
     note(f"it changed {changed_files(changes)}{where}")
 
 
-async def _accompany(client: Dispatcher, task: Task, *, live: bool) -> None:
+async def _watch(client: Dispatcher, task: Task, *, live: bool) -> None:
     """Until the task ends, shows its text if `live`, and asks the person at the terminal for its approvals."""
     waits: list[Awaitable[object]] = []
     paused: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -109,7 +103,7 @@ async def _accompany(client: Dispatcher, task: Task, *, live: bool) -> None:
 
         screen = Screen()
         waits, paused = [show_text(client, task, screen)], screen.paused
-    if prompts.is_there():
+    if has_terminal():
         waits.append(attend(client, task, paused))
     if waits:
         await first_of(client.wait(task), *waits, seconds=None)
@@ -124,7 +118,9 @@ async def submit(
     parent: Parent = None,
     tenant: Tenant = None,
     session: Session = None,
-    waiter_ttl_ms: Annotated[int | None, typer.Option(min=1, metavar="MS", help="Time allowed to start.")] = None,
+    waiter_ttl_ms: Annotated[
+        int | None, typer.Option(min=1, metavar="MS", help="How long it may wait to start.")
+    ] = None,
     wait_for_room: Annotated[bool, typer.Option(help="With a full queue, wait or fail at once.")] = True,
 ) -> None:
     """Queue a background task and print its id."""
@@ -132,8 +128,9 @@ async def submit(
     task_id = new_id() if flags.task_id is None else flags.task_id
     given = flags.read() | {"task_id": task_id, "tenant": tenant, "session": session, "waiter_ttl_ms": waiter_ttl_ms}
     # The default parent is named after the task, so that repeating the command repeats the same submission.
-    parent = parent or f"submit-{task_id}"[:MAX_ID_CHARS]
+    parent = f"submit-{task_id}"[:MAX_ID_CHARS] if parent is None else parent
     async with connect(options) as client:
+        await check_model(client, options, [subagent] if options.model else [])
         task = await client.dispatch(subagent, prompt, parent=parent, wait_for_room=wait_for_room, **given)
         print_task(options, task, task.id)
         await warn_if_stranded(client, task)
@@ -146,7 +143,7 @@ async def wait(
     task_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="The tasks' ids.")],
     timeout: Timeout = None,
 ) -> None:
-    """Wait for tasks to end, and print how each did."""
+    """Wait for tasks to end, and print the state that each ended in."""
     clock, completed = asyncio.get_running_loop().time, True
     tasks = [await client.get(task_id) for task_id in task_ids]  # a mistyped id fails before any wait
     await warn_if_stranded(client, *tasks)
@@ -246,13 +243,13 @@ async def approvals(
     """List the tool calls and questions that wait for a person."""
     waiting = await client.approvals(parent=parent, limit=limit)
     now = int(time.time() * 1000)
-    rows = ((a.task_id, a.number, a.subagent, duration(now - a.asked_at), request_text(a)) for a in waiting)
+    rows = ((a.task_id, a.number, a.subagent, duration(now - a.asked_at), approval_text(a)) for a in waiting)
     print_list(options, waiting, ("ID", "NUMBER", "SUBAGENT", "WAITED", "ASKS"), rows, "Nothing waits for a person.")
 
 
 @client_command
 async def approve(options: Options, client: Dispatcher, task_id: Id, number: Number = None) -> None:
-    """Let a task make the tool call that it waits for. After its first request, give --number."""
+    """Let a task make the tool call that it waits for. Give --number unless that is 1."""
     await _decide(options, client, task_id, "approved", client.approve(task_id, number=number))
 
 
@@ -263,7 +260,7 @@ async def answer(
     text: Annotated[str, typer.Argument(metavar="TEXT", help="The answer; - reads it from stdin.")],
     number: Number = None,
 ) -> None:
-    """Answer the question that a task waits for. After its first request, give --number."""
+    """Answer the question that a task waits for. Give --number unless that is 1."""
     text = read_argument("the answer", text, MAX_MESSAGE_BYTES)
     async with connect(options) as client:
         await _decide(options, client, task_id, "answered", client.answer(task_id, text, number=number))
@@ -277,12 +274,12 @@ async def deny(
     reason: Annotated[str, typer.Argument(metavar="REASON", help="What the model is told.")] = "",
     number: Number = None,
 ) -> None:
-    """Refuse the tool call or the question that a task waits for. After its first request, give --number."""
+    """Refuse the tool call or the question that a task waits for. Give --number unless that is 1."""
     await _decide(options, client, task_id, "denied", client.deny(task_id, reason, number=number))
 
 
 async def _decide(options: Options, client: Dispatcher, task_id: str, done: str, decision: Awaitable[Task]) -> None:
-    """Makes a decision and prints it. If the task waits for another request, the error shows that request."""
+    """Makes a decision and prints it. If the task waits for a different decision, the error shows which."""
     try:
         task = await decision
     except ConflictError:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from dispatcher import Dispatcher
-from dispatcher.cli.connect import client_command, connect
+from dispatcher.cli.connect import check_model, client_command, connect
 from dispatcher.cli.options import (
     BackgroundFlags,
     Message,
@@ -89,7 +89,10 @@ async def assign(
     """Put a task on the board and print its id."""
     prompt, given = read_argument("the prompt", prompt, MAX_PROMPT_BYTES), flags.read()
     async with connect(options) as client:
-        task = await (await client.team(name)).assign(prompt, member, **given)
+        team = await client.team(name)
+        members = (await team.status(tasks=False)).members if options.model else []
+        await check_model(client, options, {each.subagent for each in members if member in (None, each.name)})
+        task = await team.assign(prompt, member, **given)
         print_task(options, task, task.id)
         await warn_if_stranded(client, task)
 
@@ -144,7 +147,7 @@ async def wait(options: Options, client: Dispatcher, name: Name, timeout: Timeou
         found, at_rest = await team.status(), False
     _print_status(options, found)
     if not at_rest:
-        note(f"The team has not come to rest after {timeout} s.")
+        note(f"The team still has work after {timeout} s.")
     if not at_rest or any(task.state != "completed" for task in found.tasks):
         raise typer.Exit(1)
 

@@ -37,7 +37,7 @@ async def set_tenant(
     options: Options,
     name: Name,
     weight: Annotated[str | None, typer.Option(metavar="N", help="Its share of slot time. Default: 1.")] = None,
-    max_concurrent: Annotated[str | None, typer.Option(metavar="N", help="Its most slots on each model.")] = None,
+    max_concurrent: Annotated[str | None, typer.Option(metavar="N", help="Its slot limit on each model.")] = None,
     cost_per_day: Annotated[str | None, typer.Option(metavar="USD", help="Its limit for a UTC day.")] = None,
     cost_per_month: Annotated[str | None, typer.Option(metavar="USD", help="Its limit for a UTC month.")] = None,
 ) -> None:

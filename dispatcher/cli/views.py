@@ -1,4 +1,4 @@
-"""The commands that look inside a fleet: status, tasks, show, log and usage; and budget, which prints as usage does."""
+"""The commands that look inside a fleet, and `budget`, which prints the same tables as `usage`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from dispatcher import Dispatcher
 from dispatcher.cli.connect import client_command, connect
 from dispatcher.cli.options import FilterFlags, Id, Options
 from dispatcher.cli.printing import (
+    approval_text,
     branch,
     changed_files,
     charged_text,
@@ -27,7 +28,6 @@ from dispatcher.cli.printing import (
     outcome,
     print_json,
     print_list,
-    request_text,
     run_time,
     savings_text,
     shorten,
@@ -47,14 +47,14 @@ _SHORT_CHARS = 100
 _TOP = 10
 _AMOUNTS = ("input_tokens", "output_tokens", "cost", "sessions")
 
-Parent = Annotated[str, typer.Argument(metavar="PARENT", help="The request: the parent given with its tasks.")]
+Parent = Annotated[str, typer.Argument(metavar="PARENT", help="The request: the --parent of its tasks.")]
 
 
 @client_command
 async def status(
     options: Options,
     client: Dispatcher,
-    watch: Annotated[bool, typer.Option("--watch", help="Add requests, tasks and teams; until Ctrl-C.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C, with requests and tasks.")] = False,
     interval: Annotated[float, typer.Option(min=0.1, metavar="SECONDS", help="With --watch: how often.")] = 1.0,
 ) -> None:
     """Show each model's slots and queue, and the live workers."""
@@ -77,7 +77,7 @@ async def status(
 def _status_sections(now: Status, waiters: list[Waiters]) -> list[str]:
     """Words the status as a summary, and then each table that has rows."""
     summary = [
-        ("namespace", one_line(now.namespace)),
+        ("namespace", now.namespace),
         ("tasks kept", f"{now.tasks:,}"),
         ("workers", len(now.workers) or "none: start `dispatcher worker`"),
         ("sweeper", "alive" if now.sweeper else "none: a worker does the sweeps" if now.workers else "none"),
@@ -88,7 +88,7 @@ def _status_sections(now: Status, waiters: list[Waiters]) -> list[str]:
     summary += [
         ("no worker for", f"{each.subagent} ({each.waiting:,} waiting): {each.reason}") for each in now.unserved
     ]
-    summary += [(one_line(pool.model), saved) for pool in now.pools if (saved := savings_text(pool.saved))]
+    summary += [(pool.model, saved) for pool in now.pools if (saved := savings_text(pool.saved))]
     if now.unclaimed:
         summary.append(("unclaimed", f"{now.unclaimed:,} with a slot and no worker yet"))
     pools = [
@@ -105,9 +105,9 @@ def _status_sections(now: Status, waiters: list[Waiters]) -> list[str]:
     workers = [(worker.id, worker.host, worker.pid, f"{worker.tasks}/{worker.max_jobs}") for worker in now.workers]
     batches = [
         (
-            one_line(each.provider_id or each.name),
+            each.provider_id or each.name,
             each.model,
-            each.state + (f": {one_line(each.trouble)}" if each.trouble else ""),
+            each.state + (f": {each.trouble}" if each.trouble else ""),
             f"{each.lines:,}" if each.done is None else f"{each.done:,}/{each.lines:,}",
             duration(now.now - each.since),
             duration(each.cancel_at - now.now),
@@ -130,15 +130,15 @@ async def tasks(
     options: Options,
     client: Dispatcher,
     flags: FilterFlags,
-    parent: Annotated[str | None, typer.Option(metavar="ID", help="Only those submitted with this parent.")] = None,
-    request: Annotated[str | None, typer.Option(metavar="ID", help="As --parent, with their descendants.")] = None,
+    parent: Annotated[str | None, typer.Option(metavar="ID", help="Only the top-level tasks of this request.")] = None,
+    request: Annotated[str | None, typer.Option(metavar="ID", help="Only tasks of this request, at any depth.")] = None,
     state: Annotated[Literal[State, "live", "failed"] | None, typer.Option(help="Only those in this state.")] = None,
     limit: Annotated[int, typer.Option(min=1, metavar="N", help="How many.")] = 50,
-    before: Annotated[str | None, typer.Option(metavar="ID", help="Go on below this task of the last page.")] = None,
+    before: Annotated[str | None, typer.Option(metavar="ID", help="For the next page: the last task shown.")] = None,
     count: Annotated[bool, typer.Option("--count", help="Print how many match, by state, instead.")] = False,
 ) -> None:
     """List or count the newest tasks."""
-    filters = flags.read() | {"parent": parent, "request": request, "state": state}
+    filters = flags.read(options) | {"parent": parent, "request": request, "state": state}
     if count:
         _print_counts(options, await client.count(**filters))
         return
@@ -262,7 +262,7 @@ def _facts(task: Task) -> list[tuple[str, object]]:
         ("attempts", task.attempts),
         ("last error", task.last_error and task.last_error.message),
         ("due", task.due_at and _local_time(task.due_at)),
-        ("asks", task.approval and request_text(task.approval)),
+        ("asks", task.approval and approval_text(task.approval)),
         ("worker", task.worker),
         ("items", items and f"{items.done:,} done and {items.failed:,} failed of {items.total:,}"),
         ("changed", task.changes and changed_files(task.changes)),

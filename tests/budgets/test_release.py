@@ -156,6 +156,7 @@ async def test_the_commands_show_it_and_release_it(stage):
     status, *others = [(await stage.cli(*command)).stdout for command in commands]
     assert "$0.00 + $0.90 unconfirmed of $3.00" in status
     assert all("$0.00 + $0.80 unconfirmed" in text for text in others)
+    assert not (await stage.cli("release", "--on-model", "")).stdout.startswith("released")
     assert (await stage.cli("release", "--model", "m/a", "--billed", "0.05")).stdout.startswith("released $0.80")
     assert (await stage.cli("release", "--tenant", "acme")).stdout == "nothing is unconfirmed there\n"
 

@@ -38,6 +38,15 @@ async def test_bad_input_gets_one_line_and_stores_nothing(fleet, arguments, stdi
     assert set(fleet.redis.keys()) == before
 
 
+async def test_an_empty_parent_is_refused_since_a_new_request_would_escape_the_budget(fleet):
+    fleet.role(top={"model": "test/dear"})
+    await fleet.publish()
+    for command in (["submit", "echo", "x"], ["run", "echo", "x"], ["ask", "x"], ["mcp"]):
+        done = await fleet.cli(*command, "--parent", "")
+        assert (done.returncode, "error: parent must be" in done.stderr) == (2, True), done.stderr
+    assert await fleet.client.tasks() == []
+
+
 async def test_a_bad_setting_is_named_and_nothing_is_published(fleet):
     fleet.role(maxConcurent=3)
     assert_refused(await fleet.cli("worker"), "role.yaml", "maxConcurent", "maxConcurrent")
@@ -65,8 +74,34 @@ async def test_a_missing_api_key_stops_a_local_run_before_it_submits(fleet):
 async def test_a_model_option_that_a_running_fleet_would_ignore_is_refused(fleet):
     fleet.role(AGENT, top={"model": "test/dear"})
     await fleet.publish()
-    assert_refused(await fleet.cli("run", "writer", "x", "--model", "test/cheap"), "test/dear", "--model")
+    await fleet.client.create_team("desk", members={"ada": "writer"})
+    for command in (["run", "writer"], ["submit", "writer"], ["team", "assign", "desk"]):
+        assert_refused(await fleet.cli(*command, "x", "--model", "test/cheap"), "test/dear", "--model")
     assert await fleet.client.tasks() == []
+    assert (await fleet.cli("submit", "writer", "x", "--model", "test/dear")).returncode == 0
+
+
+async def test_the_model_option_limits_a_command_that_would_act_on_every_model(fleet):
+    subagents = [{"name": name, "handler": "handlers.py:fail", "model": f"m/{name}"} for name in "ab"]
+    fleet.role(subagents, handlers="def fail(ctx): raise KeyError")
+    await fleet.worker()
+    a, b = [await fleet.client.wait(await fleet.client.dispatch(name, "x")) for name in "ab"]
+
+    async def on_a(*command):
+        return (await fleet.cli(*command, "--model", "m/a")).stdout
+
+    async def paused():
+        return {pool.model for pool in (await fleet.client.status()).pools if pool.paused}
+
+    for listed in (await on_a("tasks"), await on_a("failures")):
+        assert a.id in listed and b.id not in listed
+    await on_a("pause")
+    assert await paused() == {"m/a"}
+    await fleet.client.pause("m/b")
+    await on_a("resume")
+    assert await paused() == {"m/b"}
+    await on_a("retry", "--code", "exception")
+    assert [bool((await fleet.client.get(task)).retried_as) for task in (a, b)] == [True, False]
 
 
 async def test_init_overwrites_nothing(fleet):

@@ -11,18 +11,18 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 
 from dispatcher import Dispatcher
-from dispatcher.cli.printing import note, request_text
+from dispatcher.cli.printing import approval_text, note
 from dispatcher.errors import ConflictError, UnavailableError
 from dispatcher.limits import MAX_MESSAGE_BYTES
 from dispatcher.names import PLANNER
 from dispatcher.support.text import one_line, printable
 from dispatcher.types import Approval, Task
 
-_POLL_SECONDS = 0.5  # how often an open prompt checks that its request still waits
+_POLL_SECONDS = 0.5  # how often a prompt checks that the task still waits for its answer
 _NOBODY_THERE = "Nobody is here to answer."
 
 
-def is_there() -> bool:
+def has_terminal() -> bool:
     """Returns whether a person can type an answer."""
     return bool(sys.stdin and sys.stdin.isatty())
 
@@ -31,21 +31,21 @@ def how_to_answer(waiting: Approval) -> str:
     task_id = shlex.quote(waiting.task_id)
     verb = f"approve {task_id}" if waiting.tool else f"answer {task_id} TEXT"
     command = f"dispatcher {verb} --number {waiting.number}"
-    return f"Task {waiting.task_id} asks: {request_text(waiting)}. Answer with `{command}`"
+    return f"Task {waiting.task_id} asks: {approval_text(waiting)}. Answer with `{command}`"
 
 
 async def attend(
     client: Dispatcher, top: Task, paused: Callable[[], AbstractContextManager[None]], *, reachable: bool = True
 ) -> None:
-    """Handles each request of `top` and the tasks below it, until cancelled. `paused` clears the screen meanwhile.
+    """Puts each approval and question of `top`'s tree to the person, until cancelled. `paused` clears the screen.
 
-    With no terminal, it prints the command that answers the request. It declines instead if no other command can reach
+    With no terminal, it prints the command that gives the answer. It declines instead if no other command can reach
     the fleet, or if the question is the planner's, which can go on without an answer.
     """
     async for notice in client.notifications(top.request):
         if (waiting := notice.approval) and await _is_open(client, waiting) and await _is_below(client, waiting, top):
             with paused(), suppress(ConflictError):  # somebody else answered first
-                if is_there():
+                if has_terminal():
                     await _prompt(client, waiting)
                 elif reachable and (waiting.tool or waiting.subagent != PLANNER):
                     note(how_to_answer(waiting))
@@ -73,12 +73,12 @@ async def _prompt(client: Dispatcher, waiting: Approval) -> None:
 
 
 def _show(waiting: Approval) -> None:
-    text = f"wants to call {one_line(request_text(waiting))}" if waiting.tool else f"asks: {waiting.question}"
+    text = f"wants to call {one_line(approval_text(waiting))}" if waiting.tool else f"asks: {waiting.question}"
     print(printable(f"\n{waiting.subagent} {text}"), file=sys.stderr)
 
 
 async def _read_while_open(client: Dispatcher, waiting: Approval) -> str | None:
-    """Returns the line that the person types, or None if the request closes first."""
+    """Returns the line that the person types, or None if the task stops waiting first."""
     typing = asyncio.create_task(_read_line())
     try:
         while not (await asyncio.wait([typing], timeout=_POLL_SECONDS))[0]:
