@@ -114,12 +114,12 @@ class RunningAttempt(JournalOwner, StepOwner, Protocol):
 
 
 class _Common(dict[str, Any]):
-    """What needs no `await`, and so is the same on both kinds of `ctx`. Any thread may use it.
+    """The part of `ctx` that needs no `await`, and so is the same in both classes. Any thread may use it.
 
     As in arq, `ctx` is also a dict: of what `onStartup` stored, and `job_id`, `job_try`, `enqueue_time` and `score`.
     """
 
-    _own_flow: object = None
+    _own_flow: object = None  # the asyncio task or the thread that runs the handler or the tool
 
     def __init__(self, attempt: RunningAttempt, call_id: str | None = None) -> None:
         super().__init__(attempt.arq_context)
@@ -445,7 +445,7 @@ _cancelling: set[asyncio.Task[None]] = set()  # keeps them alive: the event loop
 
 
 def _was_left_undone(child: Task, attempt: RunningAttempt) -> bool:
-    """Returns whether the attempt is of a manual retry, and the child is an earlier task's that did not complete."""
+    """Returns whether this is a manual retry, and the task that it retries left this child failed or cancelled."""
     return child.error is not None and child.sequence < attempt.task.sequence
 
 
@@ -468,7 +468,7 @@ class _Child:
         given, content = options.get("task_id"), _identity(subagent, spec, options)
         if given is None:
             ids: Iterator[str] = iter(partial(self._entry.next_id, content), None)
-        else:  # the call names its child, so its occurrence does not count. Further ids are for redoing that child
+        else:  # the caller chose the id. Derived ones are needed only to redo that child after a manual retry
             digest = partial(self._entry.journal.digest, (given, content))
             ids = itertools.chain([given], (entry_id(digest(), number) for number in itertools.count(1)))
         while True:

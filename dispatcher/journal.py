@@ -27,7 +27,7 @@ from dispatcher.support.waits import running_task
 # The id of the step that the caller runs in. Entries inside a step are counted apart, as a later attempt skips them.
 enclosing_step: ContextVar[str] = ContextVar("enclosing_step", default="")
 
-ANSWER_PREFIX = "m"  # starts the id of a model's answer. Those ids have a bound of their own, and no other starts so
+ANSWER_PREFIX = "m"  # only the id of a model's answer starts so. Answers do not count towards MAX_JOURNAL_ENTRIES
 
 
 class JournalOwner(Protocol):
@@ -107,8 +107,8 @@ class Journal:
                 break
         if len(self._taken) >= MAX_JOURNAL_ENTRIES:
             raise LimitError(
-                f"a task has at most {MAX_JOURNAL_ENTRIES:,} children, messages and questions, with its steps and "
-                "sleeps: give many items to a batch, or split the work among children"
+                f"a task has at most {MAX_JOURNAL_ENTRIES:,} children, messages and questions, counting its steps and "
+                "sleeps too: give many items to a batch, or split the work among children"
             )
         self._taken.add(new)
         return new

@@ -1,4 +1,4 @@
-"""Names a fleet and its subagents: the variables that locate it, the built-in subagents, and the form of an id.
+"""Defines the fixed names: the variables that locate a fleet, the built-in subagents, and a subagent's id.
 
 This is all that a producer needs of the configuration. It stands outside `config`, whose models are slow to import.
 """

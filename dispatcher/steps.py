@@ -44,7 +44,9 @@ Pending = Future[T] | asyncio.Future[T]  # a call to Redis that is under way
 # Identifies the last step, sleep or child of a coroutine beside the handler's own. It tells such coroutines apart.
 _last_step: ContextVar[str] = ContextVar("last_step", default="")
 _SCALARS = (str, bytes, int, float)
-_SKETCH_CHARS = 16  # of the digest of what a step worked on, which is saved with its result
+# A step's sketch is a short digest of a sample of its arguments. It is saved with the result, so that a later attempt
+# can notice that results have gone to the wrong calls.
+_SKETCH_CHARS = 16
 
 
 class StepOwner(Protocol):
@@ -71,7 +73,7 @@ class StepCall(NamedTuple):
 class Sleep(NamedTuple):
     ids: list[str]
     ms: int
-    may_end_attempt: bool  # false in a tool, whose agent would take the call for one that was lost
+    may_end_attempt: bool  # false in a tool: the agent's next attempt would think that the call had been lost
     is_alone: bool  # the handler's own code waits for it directly
 
 
@@ -89,9 +91,9 @@ class Steps:
         self._own_flow = own_flow
         self._failed: dict[str, dict[str, str]] = {}  # an entry's digest -> what the call worked on -> its id
         self._unreturned: dict[str, str] = {}  # by id: results that are being saved, or whose caller was cancelled then
-        # Hashes of results, by digest and sketch: what a call got, and what was saved for it but went to another.
-        self._given: dict[tuple[str, str], int] = {}
-        self._given_away: dict[tuple[str, str], int] = {}
+        # Hashes of results, by a call's digest and sketch. `_is_reordered` compares the two.
+        self._given: dict[tuple[str, str], int] = {}  # the result that the call got
+        self._given_away: dict[tuple[str, str], int] = {}  # the result that was saved for it, and that another call got
         self._in_tool = in_tool
         self._checkpoint: str | None = None  # the latest one, once the handler has resumed from checkpoints
         self._last_id = ""  # of the step or sleep that the handler's own code began last, since that checkpoint
@@ -141,7 +143,7 @@ class Steps:
             _last_step.set(self._journal.digest((_last_step.get(), entry.digest)))
 
     def _is_reordered(self, digest: str, sketch: str, saved_sketch: str, text: str | None) -> bool:
-        """Returns whether two calls that are known only by their order have changed positions, to any effect.
+        """Returns whether two calls that are known only by their order have swapped, and so got wrong results.
 
         A changed sketch alone is no fault, since an argument may be the time. But a result that was saved for one
         sketch must not go to another call, while the call with that sketch gets a different result or runs again.

@@ -27,7 +27,7 @@ WaitingOn = Literal[
     "tenant_budget",  # for a day or month to turn, of its tenant or of the namespace
     "provider_down",
     "provider_pause",
-    "provider_batch",  # for the answer from a provider's batch, or for its turn before or after one
+    "provider_batch",  # for a provider's batch to be sent, or to answer
     "rate_limit",
     "cache",  # for another call to put the prompt that they share in the provider's cache
     "worker",  # it has its slot, and every worker is at --max-jobs
@@ -105,7 +105,7 @@ class Approval:
     subagent: str
     asked_at: int
     expires_at: int
-    number: int | None = None  # among the task's requests to a person, from 1
+    number: int | None = None  # a task numbers its approvals and questions together, from 1
     tool: str | None = None
     arguments: str | None = None  # JSON, as the tool will get them
     question: str | None = None
@@ -188,7 +188,7 @@ class Changes:
 @dataclass(frozen=True, slots=True)
 class Erasure:
     tasks: int  # how many it has found
-    done: bool  # if not, its caller stopped waiting, and the fleet goes on with it
+    done: bool  # false if the caller stopped waiting. The fleet then finishes the erasure
 
 
 @dataclass(frozen=True, slots=True)
@@ -330,9 +330,9 @@ class PoolStatus:
     paused: bool = False  # whether the verb `pause` has stopped it
     outage: Outage | None = None  # while its provider is down
     waiting_on: dict[str, int] = field(default_factory=dict)  # how many of the waiters wait for each reason
-    failing: int = 0  # tasks whose calls have failed since its last answer, while those are too few for an outage
+    failing: int = 0  # tasks whose calls have failed since the model last answered, if too few for an outage
     open_calls: int = 0  # model calls and `spend` blocks, from tasks of any model
-    overrun: str | None = None  # the latest call that used more than was reserved, while that widens its bounds
+    overrun: str | None = None  # set while calls reserve extra, because one used more than it had reserved
     saved: Savings = Savings()  # since the namespace began
     auto: bool = False  # `max_concurrent` is what `maxConcurrent: auto` has found so far
     soft_parent_cap: bool = False  # `max_active_per_parent` holds a parent back only while another waits
@@ -355,8 +355,8 @@ class WorkerStatus:
     barred_tools: tuple[str, ...] = ()  # the tools that the role keeps from its planner
     versions: dict[str, str] = field(default_factory=dict)  # by subagent, as in `Task.version`
     lacks: dict[str, str] = field(default_factory=dict)  # the subagents of its role that it cannot run, and why
-    refused_efforts: dict[str, list[str]] = field(default_factory=dict)  # by model, with the planner's own settings
-    trouble: str | None = None  # why it cannot set some of those up for now, as when its disk is full
+    refused_efforts: dict[str, list[str]] = field(default_factory=dict)  # by model: efforts that the planner cannot use
+    trouble: str | None = None  # why it cannot start some tasks for now, such as a full disk
 
 
 @dataclass(frozen=True, slots=True)
@@ -378,7 +378,7 @@ class ProviderBatch:
     name: str
     task_id: str  # of the batch whose steps made the calls
     model: str
-    state: Literal["gathering", "creating", "sent", "cancelling", "collected"]  # the last until it is deleted there
+    state: Literal["gathering", "creating", "sent", "cancelling", "collected"]  # listed until it is deleted there
     lines: int  # calls
     since: int  # when it was begun or sent
     cancel_at: int  # when what is still open will be cancelled, to be done in time in another way
@@ -413,8 +413,8 @@ class ScheduleStatus:
     next_at: int  # in the past while no worker is there to fire it
     last_at: int | None = None  # the time that its latest run was for
     last_task: str | None = None
-    skipped: int = 0  # how many times have had no run, since the last was live
-    problem: str | None = None  # why its latest time had no run, if the task was refused
+    skipped: int = 0  # how many runs were skipped because the previous one was still live
+    problem: str | None = None  # why its latest run was refused, if it was
 
 
 @dataclass(frozen=True, slots=True)

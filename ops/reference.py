@@ -1,6 +1,6 @@
-"""Writes the manual's tables of commands and of HTTP routes from the code: `python -m ops.reference`.
+"""Writes the manual's tables of commands, HTTP routes and settings from the code: `python -m ops.reference`.
 
-To change a row, change the docstring or the help that it comes from. A test fails while a page is out of date.
+To change a row, change the docstring, help or description that it comes from. A test fails while a page is out of date.
 """
 
 import re
@@ -13,6 +13,7 @@ from fastapi.openapi.utils import get_openapi
 
 from dispatcher.cli import COMMANDS, build_app
 from dispatcher.client.specs import TaskOptions
+from dispatcher.config import Settings, as_text
 from dispatcher.types import TaskFilter
 from dispatcher.web import fleet_routes, task_routes
 from dispatcher.web.access import ADMIN_ONLY
@@ -27,6 +28,15 @@ _FIELD_GROUPS = {
     "[filters](incidents.md#lists)": set(TaskFilter.__annotations__),
 }
 _EXPLAINED_IN_PROSE = {"exact", "seen"}
+# The heading of each table of settings, by its first key.
+_SETTING_GROUPS = {
+    "maxConcurrent": "Slots and the queue",
+    "maxTotalSessionsPerRequest": "Budgets",
+    "backgroundStaleTimeoutMs": "Time-outs and recovery",
+    "materializeTimeoutMs": "Results",
+    "plannerOnly": "The planner and supervision",
+    "maxMembers": "Teams",
+}
 
 
 def _table(heads: list[str], rows: list[list[str]]) -> str:
@@ -97,9 +107,19 @@ def routes() -> str:
     return "\n" + _table(["Route", "Does", "Takes"], rows)
 
 
+def settings() -> str:
+    defaults, groups = Settings().model_dump(mode="json"), {}
+    for field in Settings.model_fields.values():
+        if field.alias in _SETTING_GROUPS:
+            rows = groups[_SETTING_GROUPS[field.alias]] = []
+        rows.append([f"`{field.alias}`", as_text(defaults[field.alias]), field.description])
+    return "".join(f"\n### {name}\n\n{_table(['Key', 'Default', 'Meaning'], rows)}" for name, rows in groups.items())
+
+
 def pages() -> dict[Path, str]:
     """Returns each page as it should be."""
-    return {path: _filled(path, text) for path, text in [(DOCS / "cli.md", commands()), (DOCS / "http.md", routes())]}
+    tables = {"cli.md": commands(), "http.md": routes(), "configuration.md": settings()}
+    return {DOCS / name: _filled(DOCS / name, text) for name, text in tables.items()}
 
 
 def _filled(path: Path, text: str) -> str:

@@ -13,7 +13,7 @@ from decimal import Decimal
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypedDict, TypeVar, Unpack, get_args
 
-from dispatcher.client.specs import id_of
+from dispatcher.client.specs import check_limit, id_of
 from dispatcher.client.tasks import TaskVerbs
 from dispatcher.errors import InvalidInputError, UnpublishedError, refuse_unknown
 from dispatcher.names import SubagentRoute
@@ -43,7 +43,7 @@ T = TypeVar("T")
 Check = Callable[[T], None] | None  # gets the target of a change, and raises an error to refuse the change
 
 DEFAULT_DAYS = 31
-_TENANTS_A_CALL = 100
+_TENANTS_PER_CALL = 100
 _PAUSE_POLL_SECONDS = 0.2
 _FIRST_ERASE_POLL_SECONDS, _LAST_ERASE_POLL_SECONDS = 0.01, 0.5
 
@@ -114,7 +114,7 @@ class FleetVerbs(TaskVerbs):
         temporary: bool = False,
         closed: bool | None = None,
     ) -> RequestUsage:
-        """Gives one request limits of its own. Each is a total, spent or not: to top up, give a higher one.
+        """Gives one request limits of its own. Each includes what is spent already: to top up, give a higher one.
 
         They are kept for `budgetRetentionMs`. For an id that is used only once, `temporary` ones go with its tasks.
         While it is `closed`, all new work raises ConflictError. Its live tasks go on, unless they are cancelled.
@@ -193,7 +193,7 @@ class FleetVerbs(TaskVerbs):
     # Tenants: the customers that requests belong to
 
     async def set_tenant(self, name: str, **settings: Unpack[TenantSettings]) -> Tenant:
-        """Changes the settings that are given, at once and for good. None puts one back to its default."""
+        """Changes the settings that are given, at once. None puts one back to its default."""
         refuse_unknown(settings, TenantSettings.__optional_keys__)
         return await self._set_tenant(name, settings)
 
@@ -219,8 +219,8 @@ class FleetVerbs(TaskVerbs):
 
         The `order` "day" or "month" puts those first that have spent most in it. To page, give the last as `after`.
         """
-        if limit is not None and (not isinstance(limit, int) or limit < 1):
-            raise InvalidInputError(f"limit must be a whole number from 1, not {limit!r}")
+        if limit is not None:
+            check_limit(limit)
         if order not in get_args(TenantOrder):
             raise InvalidInputError(f"order must be name, day or month, not {order!r}")
         search, after = search or None, after.name if isinstance(after, Tenant) else after
@@ -250,17 +250,17 @@ class FleetVerbs(TaskVerbs):
         """Yields pages of the tenants by name, each with its rank if it has spent in the day or month `unit`."""
         while True:
             reply = await self._store.call_with("tenant_names", {"search": search, "after": after, "unit": unit})
-            names, ranks = sorted({*reply["listed"], *reply["with_tasks"]})[:_TENANTS_A_CALL], dict(reply["ranks"])
+            names, ranks = sorted({*reply["listed"], *reply["with_tasks"]})[:_TENANTS_PER_CALL], dict(reply["ranks"])
             yield {name: ranks.get(name) for name in names}
-            if len(names) < _TENANTS_A_CALL:
+            if len(names) < _TENANTS_PER_CALL:
                 return
             after = names[-1]
 
     async def _names_by_spend(self, unit: str, search: str | None, after: str | None) -> AsyncIterator[Iterable[str]]:
         """Yields the tenants that have spent in the day or month, the highest first, and then the others by name."""
-        if search and len(few := await anext(self._tenant_names(search, None, unit))) < _TENANTS_A_CALL:
+        if search and len(few := await anext(self._tenant_names(search, None, unit))) < _TENANTS_PER_CALL:
             names = sorted(few, key=lambda name: math.inf if (rank := few[name]) is None else rank)
-            if after is None or after in few:  # which saves looking for a few among all the spenders
+            if after is None or after in few:  # sorting a few matches is cheaper than searching all the spenders
                 yield names[names.index(after) + 1 if after else 0 :]
                 return
         while reply := await self._store.call_with("spenders", {"unit": unit, "search": search, "after": after}):
@@ -329,7 +329,7 @@ class FleetVerbs(TaskVerbs):
     async def pause(self, model: str | None = None, *, wait: bool = False) -> None:
         """Starts no task and no model call on one model, or on any, until `resume`.
 
-        Open calls finish, new tasks are accepted, and nothing expires. With `wait`, returns once nothing runs there.
+        Open calls finish, new tasks are accepted, and nothing expires. With `wait`, returns once nothing is running.
         """
         await self._set_paused(model, True)
         while wait and any(
@@ -342,7 +342,7 @@ class FleetVerbs(TaskVerbs):
         await self._set_paused(model, False)
 
     async def _set_paused(self, model: str | None, paused: bool) -> None:
-        """Refuses a mistyped model, or an operator would believe that the real one had stopped."""
+        """Pauses or resumes. It refuses a mistyped model, or an operator would think that the real one had stopped."""
         known = [*(pool.model for pool in (await self.status()).pools), *(await self.config()).models]
         if model is not None and model not in known:
             from dispatcher.config.values import nearest, plain

@@ -33,7 +33,7 @@ from dispatcher.types import (
 
 RequestOrder = Literal["activity", "cost"]
 
-_TASKS_A_CALL = 300
+_TASKS_PER_CALL = 300
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LEAST_MS = 10**11  # a smaller number must have been meant as seconds, or as a duration
 _FILTER_CHOICES = {
@@ -91,7 +91,7 @@ class ListVerbs(TaskVerbs):
     ) -> RequestPage:
         """Lists up to 100 requests: the most recently active first, or by `order="cost"` those that have cost most.
 
-        `live` gives those with a live task instead, and `search` the first whose id begins so. Both are by name.
+        `live` lists those with a live task instead, and `search` those whose id begins with it. Both sort by id.
         """
         if order not in get_args(RequestOrder):
             raise InvalidInputError(f"order must be activity or cost, not {order!r}")
@@ -130,7 +130,7 @@ class ListVerbs(TaskVerbs):
     async def cancel_all(self, *, as_of: int | None = None, **filters: Unpack[TaskFilter]) -> int:
         """Cancels every live task that matches, with its descendants, and returns how many matched.
 
-        `state="live"` alone names them all. With the `as_of` of an earlier count, it leaves alone what came since.
+        `state="live"` alone cancels them all. With the `as_of` of an earlier count, it leaves alone what came since.
         """
         if all(value is None for value in filters.values()):
             raise InvalidInputError('give a filter, or state="live" to cancel every task')
@@ -152,7 +152,7 @@ class ListVerbs(TaskVerbs):
         """Yields the matching tasks, newest first, reading a page at a time."""
         filters = _checked(filters)
         while limit > 0:
-            size = int(min(limit, _TASKS_A_CALL))
+            size = int(min(limit, _TASKS_PER_CALL))
             replies = await self._query_index("list", {**filters, "limit": size, "before": before})
             found = {fields["seq"]: fields for reply in replies for fields in reply["tasks"]}
             page = sorted(found, reverse=True)[:size]
@@ -189,9 +189,10 @@ def _checked(filters: TaskFilter) -> TaskFilter:
 
 
 def _as_ms(name: str, time: object) -> int | None:
-    """Returns a time as tasks have it. A datetime with no zone is local time, as everywhere in Python."""
+    """Returns milliseconds since the epoch. A datetime with no zone is local time, as everywhere in Python."""
     if isinstance(time, datetime):
-        aware = time if time.tzinfo else time.astimezone()
+        # The first and last dates have no local time, and at those the zone makes no difference.
+        aware = time if time.tzinfo else time.astimezone() if 1 < time.year < 9999 else time.replace(tzinfo=UTC)
         return max(-((_EPOCH - aware) // timedelta(milliseconds=1)), 0)
     if time is None or (type(time) is int and (time == 0 or time >= _LEAST_MS)):
         return time

@@ -126,6 +126,11 @@ def id_of(task: Task | str) -> str:
     return task.id if isinstance(task, Task) else task
 
 
+def check_limit(limit: object) -> None:
+    if type(limit) is not int or limit < 1:
+        raise InvalidInputError(f"limit must be a whole number from 1, not {limit!r}")
+
+
 def parent_or_own(parent: Parent | None, task_id: str | None) -> Parent:
     """Returns `parent`, or without one a request of the task's own, as `own_request` in trees.lua does.
 

@@ -223,7 +223,7 @@ class _FullQueue(NamedTuple):
 
     name: str  # a model has one queue for each tenant's top-level tasks, and one for each running task's children
     slot_free: bool
-    left: int  # how many waiters have ever left the model's queues
+    left: int  # how many waiters have ever left the model's queues. A change shows that they move
     patient: bool  # do not give up: the task belongs to a tree that has started, or the model is paused or down
     max_delay: int
     max_retries: int
@@ -313,7 +313,7 @@ class _BulkSubmission:
         self._next_size = _MOST_PROMPTS
 
     async def submit_next(self) -> None:
-        """Sends twice as many prompts as the last call got accepted, so a nearly full queue is not sent hundreds."""
+        """Sends the next prompts: twice as many as were last accepted, so a nearly full queue is not sent hundreds."""
         prefix, tasks, size = as_bytes(self._spec.id), list[NewTask](), 0
         exact = self._exact_forms.get(self.count)  # it travels among the options, which a call's tasks share
         for number, prompt in enumerate(self._prompts[self.count : self.count + self._next_size], self.count):

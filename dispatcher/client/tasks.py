@@ -12,7 +12,7 @@ from typing import Any, TypeVar, overload
 from pydantic_core import from_json
 
 from dispatcher.client.base import Client
-from dispatcher.client.specs import id_of
+from dispatcher.client.specs import check_limit, id_of
 from dispatcher.errors import (
     BudgetExceededError,
     ConflictError,
@@ -35,12 +35,12 @@ from dispatcher.types import Approval, Claim, Decision, Page, SentMessage, Task
 
 T = TypeVar("T")
 
-# How long `wait` and `cancel` give a worker to let go of a stopped task, so that its usage and partial output are in.
+# How long `wait` and `cancel` give a worker to release a stopped task, and so to store its usage and partial output.
 _LET_GO_SECONDS = 0.5
 _LAST_PATCH_SECONDS = 15
 _POLL_SECONDS = 60  # a task's deadline can change with no signal
-_CHARS_A_READ = 16 * PAGE_CHARS
-_CHARS_AN_EVENT = 4 * PAGE_CHARS
+_CHARS_PER_READ = 16 * PAGE_CHARS
+_CHARS_PER_EVENT = 4 * PAGE_CHARS
 
 
 class TaskVerbs(Client):
@@ -148,7 +148,7 @@ class TaskVerbs(Client):
         fields = {"id": task_id, **flags}
         parts, first = [], None
         while first is None or count > 0:
-            wanted = min(count, _CHARS_A_READ)
+            wanted = min(count, _CHARS_PER_READ)
             reply = await self._store.call_with("read", {**fields, "offset": offset, "count": wanted})
             first = first or reply
             parts.append("".join(reply["texts"])[reply["skip"] : reply["skip"] + wanted])
@@ -193,7 +193,7 @@ class TaskVerbs(Client):
         """Passes a task's marks, and then its output, through `view`. It reads on only as its events are taken."""
 
         async def page_at(offset: int) -> str:
-            return (await self.output(task_id, offset=offset, limit=_CHARS_AN_EVENT, raw=True, peek=True)).text
+            return (await self.output(task_id, offset=offset, limit=_CHARS_PER_EVENT, raw=True, peek=True)).text
 
         marks = _MarkReader(self._store, task_id, follow=True)
         async with aclosing(self._changes(task_id)) as changes:
@@ -266,7 +266,7 @@ class TaskVerbs(Client):
     ) -> Task:
         """Gives a message to a live task, or if it `wakes`, to an ended one's session. Returns the task that gets it.
 
-        If it `answers`, a producer's message is the answer to an open question. That must be the task's request 1.
+        If it `answers`, a producer's message also answers an open question, but only one whose number is 1.
         """
         answers = answers and not sender
         fields = {"to": id_of(task_id), "text": text, "id": message_id or new_id(), "answers": answers, "wakes": wakes}
@@ -290,8 +290,7 @@ class TaskVerbs(Client):
 
     async def approvals(self, *, parent: str | None = None, limit: int = 100, offset: int = 0) -> list[Approval]:
         """Lists the tool calls and questions that wait for a person, oldest first: all, or those of one request."""
-        if isinstance(limit, bool) or not isinstance(limit, int) or limit < 1:
-            raise InvalidInputError(f"limit must be a whole number from 1, not {limit!r}")
+        check_limit(limit)
         if not isinstance(offset, int) or not 0 <= offset < 2**31:
             raise InvalidInputError(f"offset must be a whole number from 0, not {offset!r}")
         found: list[Approval] = []
@@ -307,7 +306,7 @@ class TaskVerbs(Client):
     async def approve(self, task: Task | Approval | str, *, number: int | None = None) -> Task:
         """Lets one tool call run: the one that the Approval, the Task as it was read, or `number` names.
 
-        A bare id stands for the task's first request. So a repeated approval never approves a later call unseen.
+        A bare id stands for number 1. So repeating an approval never approves a later call unseen.
         """
         return await self._decide(task, number, "approved")
 

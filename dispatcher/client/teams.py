@@ -109,7 +109,7 @@ class Team:
                 # `settles_ms` is what is left of the debounce. It is absent while the team has work.
                 while settles_ms := (await self._call("team_glance")).get("settles_ms", math.inf):
                     if (left := deadline - time.monotonic()) <= 0:
-                        raise TimeoutError(f"team {self.name!r} has not come to rest after {timeout} s")
+                        raise TimeoutError(f"team {self.name!r} still has work after {timeout} s")
                     seconds = min(left, settles_ms / 1000)
                     await watch.changed(None if seconds == math.inf else seconds)
         return await self.status()

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "default"
 
-Source = Literal["live", "environment", "file", "preset", "default"]
+SettingSource = Literal["live", "environment", "file", "preset", "default"]
 
 _NOTHING: Mapping[str, Any] = MappingProxyType({})
 _SET_BY_USER = ("live", "environment", "file")
@@ -54,7 +54,7 @@ class Published(ConfigBlock):
 
     name: str = "role"
     settings: Settings = Field(default_factory=Settings)  # syncReservedSlots is not yet lowered to fit maxConcurrent
-    sources: dict[str, Source] = Field(default_factory=dict)  # where each setting that is not a default came from
+    sources: dict[str, SettingSource] = Field(default_factory=dict)  # of each setting that is not a default
     models: dict[str, ModelLimits] = Field(default_factory=dict)
     subagents: tuple[PublishedSubagent, ...] = ()
     planner_model: str | None = None
@@ -64,7 +64,7 @@ class Published(ConfigBlock):
     on_end: str | None = None  # a subagent's id
     schedules: dict[str, Schedule] = Field(default_factory=dict)
     applied: bool = False  # published on purpose, as by `config apply`, so no starting worker replaces it
-    # On a stack of its own: the slots where nobody has set a limit. A number is for all models, "auto" for agents'.
+    # A local stack's default for limits that nobody has set: this many slots on every model, or "auto" on agents'.
     own_slots: int | Literal["auto"] | None = None
 
     def values(self) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class FleetConfig:
         self.live: dict[str, Any] = {key: _read_live(key, value) for key, value in live.items()}
 
         self._values = published.values()
-        self.sources: dict[str, Source] = {key: self._published_source(key) for key in self._values}
+        self.sources: dict[str, SettingSource] = {key: self._published_source(key) for key in self._values}
         self._values |= self.live
         self.sources |= dict.fromkeys(self.live, "live")
 
@@ -245,7 +245,7 @@ class FleetConfig:
                 routes[name] = {"id": name, "model": model, "kind": "agent"}
         return routes
 
-    def _published_source(self, key: str) -> Source:
+    def _published_source(self, key: str) -> SettingSource:
         return self.published.sources.get(key, "file" if key.startswith("models.") else "default")
 
     def _pool_limits(self, model: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic.alias_generators import to_camel
 
 from dispatcher.config.document import read_bounded, read_document, with_variables
-from dispatcher.config.fleet import DEFAULT_MODEL, FleetConfig, Published, PublishedSubagent, Source
+from dispatcher.config.fleet import DEFAULT_MODEL, FleetConfig, Published, PublishedSubagent, SettingSource
 from dispatcher.config.role import (
     CALLED_ON_IMPORT,
     REFERENCE,
@@ -165,14 +165,17 @@ def _read_model(entry: Any, where: str) -> ModelConfig:
     fields = _read_mapping(entry, where)
     if fields.get("price") is not None:
         fields["price"] = validated(Price, fields["price"], f"{where}.price: ")
-    if isinstance(fields.get("fallback"), str):
-        fields["fallback"] = [fields["fallback"]]
-    return validated(ModelConfig, fields, f"{where}: ")
+    return validated(ModelConfig, _with_lists(fields, "fallback", "allow"), f"{where}: ")
+
+
+def _with_lists(fields: dict[str, Any], *keys: str) -> dict[str, Any]:
+    """Lets each of these keys, which take a list, be given a single text."""
+    return fields | {key: [fields[key]] for key in keys if isinstance(fields.get(key), str)}
 
 
 def _read_schedules(block: dict[str, Any], tree: _AgentTree, where: str) -> dict[str, Schedule]:
     if len(block) > MAX_SCHEDULES:
-        raise ConfigError(f"{where}: a role may have {MAX_SCHEDULES}")
+        raise ConfigError(f"{where}: a role may have at most {MAX_SCHEDULES} schedules")
     schedules = {}
     for name, entry in block.items():
         within = f"{where}.{plain(name)}: "
@@ -185,7 +188,9 @@ def _read_schedules(block: dict[str, Any], tree: _AgentTree, where: str) -> dict
     return schedules
 
 
-def _read_settings(block: dict[str, Any], env: Mapping[str, str], where: str) -> tuple[Settings, dict[str, Source]]:
+def _read_settings(
+    block: dict[str, Any], env: Mapping[str, str], where: str
+) -> tuple[Settings, dict[str, SettingSource]]:
     """Lays the `dispatch:` block over its preset, and the environment over both. Also returns each value's source."""
     valid = ["preset", *Settings.keys_in_files()]
     if unknown_keys := [key for key in block if key not in valid]:
@@ -195,7 +200,7 @@ def _read_settings(block: dict[str, Any], env: Mapping[str, str], where: str) ->
         raise unknown_name(where, preset, PRESETS, "preset")
     validated(Settings, block, where)  # a bad value is an error even if a variable overrides it
 
-    layers: dict[Source, Mapping[str, Any]] = {
+    layers: dict[SettingSource, Mapping[str, Any]] = {
         "preset": PRESETS.get(preset, {}),
         "file": block,
         "environment": settings_from_env(env),
@@ -213,10 +218,14 @@ MAX_UNKNOWN_KEYS = 200
 _ROLE_BLOCKS = ("dispatch", "models", "mcp", "schedules")
 _VERDICTS = ("allow", "ask", "deny")
 _INHERITED = ("model", "temperature", "top_p", "permission", "tools")
-_RESPELLED = {"reasoning_effort": "reasoningEffort", "promptFile": "prompt_file", "topP": "top_p"}
-_RESPELLED |= {"python_tools": "pythonTools", "output_type": "outputType", "can_start": "canStart", "on_end": "onEnd"}
 _HOOKS = ("on_startup", "on_shutdown", "on_job_start", "on_job_end")
-_RESPELLED |= {hook: to_camel(hook) for hook in _HOOKS}  # as arq spells them
+_ONLY_AT_THE_TOP = (*_HOOKS, "on_end")
+_ONLY_IN_A_SUBAGENT = (
+    "handler", "command", "program", "repo", "check", "sandbox", "python_tools", "output_type", "can_start"
+)  # fmt: skip
+# Keys that may be written in either style, each with the spelling that `_Entry` reads.
+_RESPELLED = {name: to_camel(name) for name in ("reasoning_effort", *_ONLY_AT_THE_TOP, *_ONLY_IN_A_SUBAGENT)}
+_RESPELLED |= {"promptFile": "prompt_file", "topP": "top_p"}
 
 
 def _check_reference(text: str) -> str:
@@ -343,7 +352,7 @@ class _AgentTree:
         if not isinstance(data, dict):
             raise ConfigError(f"{where}must be a mapping with a name")
         if len(self._agents) >= MAX_SUBAGENTS or len(parent.chain) > MAX_LEVELS:
-            raise ConfigError(f"{where}a role may have {MAX_SUBAGENTS} subagents, nested {MAX_LEVELS} deep")
+            raise ConfigError(f"{where}a role may have at most {MAX_SUBAGENTS} subagents, nested {MAX_LEVELS} deep")
         agent = self._read(data, path, where, parent)
         if agent.spellings[-1] in self._agents:
             raise ConfigError(f"{where}another subagent beside it has the id {agent.chain[-1]}; rename one")
@@ -358,9 +367,7 @@ class _AgentTree:
             del fields["permission"]
         if "permission" in fields:
             fields["permission"] = _read_permission(fields["permission"], f"{where}permission: ")
-        for key in ("pythonTools", "canStart"):
-            if isinstance(fields.get(key), str):
-                fields[key] = [fields[key]]
+        fields = _with_lists(fields, "pythonTools", "canStart")
         if "retry" in fields:
             retry = fields["retry"] if isinstance(fields["retry"], dict) else {"attempts": fields["retry"]}
             fields["retry"] = validated(RetryPolicy, retry, f"{where}retry: ")
@@ -370,23 +377,13 @@ class _AgentTree:
         if "sandbox" in fields:
             fields["sandbox"] = _read_sandbox(fields["sandbox"], f"{where}sandbox: ")
         entry = validated(_Entry, fields, where)
-        if parent and (entry.on_startup or entry.on_shutdown):
-            raise ConfigError(f"{where}onStartup and onShutdown belong at the top of the main role.yaml")
-        if parent and (entry.on_job_start or entry.on_job_end):
-            raise ConfigError(f"{where}onJobStart and onJobEnd belong at the top of the main role.yaml")
-        if parent and entry.on_end:
-            raise ConfigError(f"{where}onEnd belongs at the top of the main role.yaml")
+        for name in _ONLY_AT_THE_TOP if parent else _ONLY_IN_A_SUBAGENT:
+            if getattr(entry, name):
+                place = "at the top of the main role.yaml" if parent else "to a subagent, under `subagents:`"
+                raise ConfigError(f"{where}{to_camel(name)} belongs {place}")
         short = subagent_id(entry.name)
         if short.startswith("@"):
             raise ConfigError(f"{where}a name cannot start with @")
-        if parent is None and entry.kind != "agent":
-            raise ConfigError(f"{where}{entry.kind} belongs to a subagent, under `subagents:`")
-        if parent is None and (entry.repo or entry.check or entry.sandbox):
-            raise ConfigError(f"{where}repo, check and sandbox belong to a subagent, under `subagents:`")
-        if parent is None and (entry.python_tools or entry.output_type):
-            raise ConfigError(f"{where}pythonTools and outputType belong to a subagent, under `subagents:`")
-        if parent is None and entry.can_start:
-            raise ConfigError(f"{where}canStart belongs to a subagent: the planner can start them all")
 
         changes = {key: getattr(parent.entry, key) for key in _INHERITED if parent and getattr(entry, key) is None}
         if self._model and (entry.kind == "agent" or (entry.program and self._model != SCRIPTED_MODEL)):
@@ -500,8 +497,7 @@ class _Switch(ConfigBlock):
 def _read_sandbox(value: Any, where: str) -> SandboxConfig | Literal[False]:
     """Reads `true`, `false`, or a sandbox's own keys."""
     if isinstance(value, dict):
-        listed = {key: [value[key]] for key in ("read", "env") if isinstance(value.get(key), str)}
-        return validated(SandboxConfig, value | listed, where)
+        return validated(SandboxConfig, _with_lists(value, "read", "env"), where)
     return validated(_Switch, {"sandbox": value}, where.removesuffix("sandbox: ")).sandbox and SandboxConfig()
 
 

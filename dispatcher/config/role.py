@@ -94,12 +94,12 @@ class ModelConfig(ModelLimits):
     max_output_tokens: Limit = None
     api: Literal["chat", "responses"] | None = None  # OpenAI's protocol; None picks the one that the model needs
     context_window: Limit = None
-    counts_input: bool | None = None  # None trusts only a provider's own host to count
-    stops_on_hang_up: bool | None = None  # None goes by what is known of the provider's own host
+    counts_input: bool | None = None  # whether its token counts match its bill. None: only at a provider's own host
+    stops_on_hang_up: bool | None = None  # whether closing a stream stops its bill. None: as known of the provider
     batch: bool | None = None  # whether it has the batch API of its protocol; None goes by what is known of its host
     tier: Literal["flex"] | None = None  # half the price, where the provider has it, for calls that can wait
     fallback: tuple[Annotated[str, BeforeValidator(model_key)], ...] = ()
-    allow: tuple[str, ...] = ()  # what may pass although it would be refused; each refusal gives the name to put here
+    allow: tuple[str, ...] = ()  # what the gateway lets through despite a limit. A refusal gives the name to put here
 
 
 class McpServer(ConfigBlock):

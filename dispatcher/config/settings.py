@@ -1,6 +1,6 @@
 """Declares every setting with its default and bounds, the presets, and the ROLEBOX_* variables.
 
-A test compares docs/configuration.md with this file.
+The page shows each description, and `python -m ops.reference` writes them into docs/configuration.md.
 """
 
 from __future__ import annotations
@@ -39,23 +39,29 @@ class Settings(ConfigBlock):
     """The `dispatch:` block. A limit of None is no limit."""
 
     # Slots and the queue
-    max_concurrent: Slots = Field(default=5, description="Tasks that may hold a slot of one model at once, or auto.")
-    sync_reserved_slots: Count = Field(default=1, description="Slots of each model that background tasks leave free.")
+    max_concurrent: Slots = Field(default=5, description="Tasks that may run on one model at once, or auto.")
+    sync_reserved_slots: Count = Field(default=1, description="Slots of each model that are kept free for `run`.")
     max_queue_depth: Count = Field(
         default=10, description="Tasks of one tenant, or children of one task, that may wait for one model."
     )
-    max_active_per_parent: Positive = Field(default=3, description="Background tasks of one parent on one model.")
-    waiter_ttl_ms: Positive = Field(
-        default=300_000, description="How long a task may wait behind a line that does not move."
+    max_active_per_parent: Positive = Field(
+        default=3, description="Background tasks that one parent may run on one model at once."
     )
-    waiter_sweep_interval_ms: Positive = Field(default=60_000, description="How often expired waiters are ended.")
+    waiter_ttl_ms: Positive = Field(
+        default=300_000, description="How long a task may wait in a queue that does not move."
+    )
+    waiter_sweep_interval_ms: Positive = Field(
+        default=60_000, description="How often tasks that have waited too long are timed out."
+    )
     retry_after_ms: Positive = Field(
-        default=30_000, description="First delay at a full queue, and the longest between tries of a model call."
+        default=30_000, description="First wait at a full queue; also the longest wait before a model call's retry."
     )
     backpressure_max_retries: Count = Field(
-        default=5, description="Timed retries at a full queue that does not move, before giving up."
+        default=5, description="How many times a producer tries again at a full queue that does not move."
     )
-    backpressure_max_delay_ms: Positive = Field(default=60_000, description="Longest delay at a full queue.")
+    backpressure_max_delay_ms: Positive = Field(
+        default=60_000, description="Longest wait between tries at a full queue."
+    )
 
     # Budgets
     max_total_sessions_per_request: Limit = Field(default=None, description="Sessions that one request may start.")
@@ -66,8 +72,12 @@ class Settings(ConfigBlock):
     max_cost_per_session: CostLimit = Field(default=None, description="USD that one conversation may spend.")
     max_cost_per_day: CostLimit = Field(default=None, description="USD that the namespace may spend in a UTC day.")
     max_cost_per_month: CostLimit = Field(default=None, description="USD that the namespace may spend in a month.")
-    max_cost_per_tenant_per_day: CostLimit = Field(default=None, description="The same for each tenant, in a day.")
-    max_cost_per_tenant_per_month: CostLimit = Field(default=None, description="The same for each tenant, in a month.")
+    max_cost_per_tenant_per_day: CostLimit = Field(
+        default=None, description="USD that each tenant may spend in a UTC day."
+    )
+    max_cost_per_tenant_per_month: CostLimit = Field(
+        default=None, description="USD that each tenant may spend in a month."
+    )
     budget_retention_ms: Positive = Field(
         default=34_560_000_000, description="How long an idle request's own limits and spend are kept (400 days)."
     )
@@ -82,16 +92,22 @@ class Settings(ConfigBlock):
     sync_acquire_timeout_ms: Positive = Field(default=120_000, description="How long a sync task may wait to start.")
     sync_prompt_timeout_ms: Positive = Field(default=600_000, description="How long a sync task may run.")
     watchdog_interval_ms: Positive = Field(
-        default=15_000, description="How often a worker reconciles its tasks with Redis."
+        default=15_000, description="How often a worker checks Redis for a signal that it missed, such as a cancel."
     )
     global_sweep_interval_ms: Positive = Field(
         default=30_000, description="How often slots are audited, and old results deleted."
     )
-    idle_debounce_ms: Count = Field(default=1500, description="Silence after which an inferred end counts.")
-    lease_ms: Annotated[int, BeforeValidator(whole_number(200))] = Field(
-        default=10_000, description="How long a silent worker keeps its tasks (200 or more)."
+    idle_debounce_ms: Count = Field(
+        default=1500,
+        description="How long a team must be idle, or an exited command's output silent, to count as finished.",
     )
-    max_attempts: Positive = Field(default=3, description="Times a task may crash its worker or be lost with it.")
+    lease_ms: Annotated[int, BeforeValidator(whole_number(200))] = Field(
+        default=10_000,
+        description="How long a worker may go without a heartbeat before it loses its tasks (200 or more).",
+    )
+    max_attempts: Positive = Field(
+        default=3, description="A task fails once it has crashed or lost its worker this many times."
+    )
     approval_timeout_ms: Positive = Field(
         default=86_400_000, description="How long an approval or a question waits for a person."
     )
@@ -99,7 +115,9 @@ class Settings(ConfigBlock):
     max_steps: Positive = Field(default=200, description="Model calls that one task may make.")
 
     # Results
-    materialize_timeout_ms: Positive = Field(default=10_000, description="Time to write a long result to its file.")
+    materialize_timeout_ms: Positive = Field(
+        default=10_000, description="Time allowed to copy a long result to its file."
+    )
     result_retention_ms: Positive = Field(default=3_600_000, description="How long a result is kept once read.")
     unread_retention_ms: Positive = Field(
         default=604_800_000, description="How long an unread result, or an idle request, is kept."
@@ -109,11 +127,13 @@ class Settings(ConfigBlock):
         description="How long a task that called a model is kept after its session's last turn.",
     )
     orphan_retention_ms: Positive = Field(
-        default=86_400_000, description="Age at which a result file whose task is gone is deleted."
+        default=86_400_000, description="How long a result file or a staged input that has no task is kept."
     )
 
     # The planner and supervision
-    planner_only: Flag = Field(default=True, description="Deny the planner every working tool, so that it hands out.")
+    planner_only: Flag = Field(
+        default=True, description="Deny the planner every working tool, so that it must delegate."
+    )
     denied_tools: ToolNames = Field(default=(), description="Further tools that `plannerOnly` denies.")
     allowed_tools: ToolNames = Field(default=(), description="Tools that the planner keeps despite `plannerOnly`.")
     worker_provider: OptionalKey = Field(default=None, description="Provider of delegated, unnamed subagents.")
@@ -124,12 +144,14 @@ class Settings(ConfigBlock):
         default=600, description="Time between supervision notices (10 to 86400)."
     )
     supervise_max_notices_per_child: Annotated[int, BeforeValidator(or_no_limit(whole_number(0, 20), 0))] = Field(
-        default=3, description="Notices about one child (up to 20; 0 for no limit)."
+        default=3, description="Supervision notices about one child (up to 20; 0 for no limit)."
     )
-    supervise_notify_on_no_progress: Flag = Field(default=False, description="Also report a child with nothing new.")
+    supervise_notify_on_no_progress: Flag = Field(
+        default=False, description="Also report a child that has made no progress since the last notice."
+    )
 
     # Teams
-    max_members: Positive = Field(default=8, description="Members of one team.")
+    max_members: Positive = Field(default=8, description="Members that one team may have.")
     max_concurrent_members: Count = Field(
         default=0, description="Members of one team that work at once (0 for no limit)."
     )
@@ -139,11 +161,13 @@ class ModelLimits(ConfigBlock):
     """One model's own limits. None leaves a pool limit to the general setting, and a rate unlimited."""
 
     max_concurrent: OptionalSlots = Field(
-        default=None, description="Tasks that may hold a slot of this model at once, or auto."
+        default=None, description="Tasks that may run on this model at once, or auto."
     )
-    sync_reserved_slots: OptionalCount = Field(default=None, description="Slots that background tasks leave free.")
+    sync_reserved_slots: OptionalCount = Field(default=None, description="Slots that are kept free for `run`.")
     max_queue_depth: OptionalCount = Field(default=None, description="Background tasks that may wait for this model.")
-    max_active_per_parent: Limit = Field(default=None, description="Background tasks of one parent on this model.")
+    max_active_per_parent: Limit = Field(
+        default=None, description="Background tasks that one parent may run on this model at once."
+    )
     requests_per_minute: Limit = Field(default=None, description="Calls a minute, for the whole fleet.")
     tokens_per_minute: Limit = Field(default=None, description="Tokens a minute, for the whole fleet.")
 

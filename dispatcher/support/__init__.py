@@ -1,1 +1,1 @@
-"""Small helpers with no rule of the queue in them: text (with money and ids), waits, paths, logs and traces."""
+"""Helpers that know nothing of the queue's rules: text, values, waits, paths, git, logs, traces and start-up."""

@@ -29,7 +29,7 @@ Location = tuple[Any, ...]  # the keys and indexes that lead to a part of a valu
 
 REFUSAL = "!"  # starts an exact form that is a refusal; no JSON starts so
 MASK = "**********"
-_TYPED, _PLAIN = "t", "j"  # the first character of a kept value says how it is read
+_TYPED, _PLAIN = "t", "j"  # the first character of a saved step result says how it is read
 # `ctx`, and what agent frameworks pass to a tool. They describe a run, and differ in each.
 _RUN_CONTEXTS = {"Context", "SyncContext", "RunContext", "RunContextWrapper", "ToolContext", "ToolRuntime", "Runtime"}
 _LISTS = (list, tuple, set, frozenset, deque)

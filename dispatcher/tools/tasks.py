@@ -34,7 +34,7 @@ from dispatcher.types import Input, Page, Task
 
 # The tools that start work.
 
-MAX_ITEMS = 64
+MAX_ORCHESTRATED_ITEMS = 64
 MAX_CONCURRENCY = 16
 _REMEMBERED_TASKS = 200  # how many recent tasks `orchestrate` searches for a batch to resume
 
@@ -78,7 +78,7 @@ class PipelineStage(Arguments):
 
 
 class OrchestrateArguments(Arguments):
-    items: list[Any] = Field(min_length=1, max_length=MAX_ITEMS)
+    items: list[Any] = Field(min_length=1, max_length=MAX_ORCHESTRATED_ITEMS)
     """Staged pointers, or any JSON values. An object may have `inputs` (paths) and `cwd` ("." is your folder).
     An item that is no pointer and has neither is plain data: its subagents cannot read files."""
     stages: list[PipelineStage] = Field(min_length=1, max_length=MAX_STAGES)

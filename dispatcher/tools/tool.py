@@ -77,15 +77,15 @@ class Tool(Generic[C]):
         self,
         subject: C,
         arguments: Mapping[str, Any] | str | None,
-        objection: Callable[[Any], Awaitable[str | None]] | None = None,
+        request_approval: Callable[[Any], Awaitable[str | None]] | None = None,
     ) -> ToolReply:
         """Runs the tool. An error that the model can correct becomes a reply. The reply is not capped yet.
 
-        `objection` is given the validated arguments, the very ones that will run. If it returns a text, nothing runs.
+        `request_approval` gets the validated arguments. It returns None to let the tool run, or else the refusal.
         """
         try:
             validated = self.validate(_as_object(arguments))
-            if objection and (why := await objection(validated)):
+            if request_approval and (why := await request_approval(validated)):
                 return ToolReply(why, is_error=True)
             reply = await self.run(subject, validated)
         except ClaimLostError:

@@ -19,13 +19,6 @@ def rows(text):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| `")]
 
 
-def test_the_manual_gives_every_setting_with_its_default_and_meaning():
-    assert rows(section("## Settings")) == [
-        [f"`{field.alias}`", as_text(DEFAULTS[field.alias]), field.description]
-        for field in Settings.model_fields.values()
-    ]
-
-
 def test_the_manual_names_every_key_of_a_model_and_every_effort():
     named = set(re.findall(r"`(\w+)`", section("## role.yaml")))
     assert {*ModelConfig.keys_in_files(), *Price.keys_in_files(), *EFFORTS} <= named

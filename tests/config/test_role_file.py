@@ -157,7 +157,7 @@ def test_a_file_may_fill_one_mebibyte_and_no_more(load, refusal):
         ("prompt: " + "[" * 70 + "]" * 70, "nested more than"),
         ("".join(f"key{n}: 1\n" for n in range(50_000)), "keys are unknown"),
         ("x:\n- &a0 []\n" + "".join(f"- &a{n + 1} [*a{n}]\n" for n in range(600)) + "prompt: *a600", "too deep"),
-        ("subagents:\n" + "".join(f"- name: s{n}\n" for n in range(1001)), "may have 1000 subagents"),
+        ("subagents:\n" + "".join(f"- name: s{n}\n" for n in range(1001)), "may have at most 1000 subagents"),
     ],
     ids=["doubling aliases", "a repeated text", "endless brackets", "brackets", "keys", "chained aliases", "subagents"],
 )
@@ -190,3 +190,8 @@ def test_any_file_loads_or_is_refused_in_one_line(load, document):
         assert load(json.dumps(document), A="a").name
     except ConfigError as error:
         assert str(error).isprintable()
+
+
+def test_a_models_list_of_one_needs_no_brackets(load):
+    model = load("models: {a/b: {allow: web_search, fallback: a/c}}").models["a/b"]
+    assert (model.allow, model.fallback) == (("web_search",), ("a/c",))

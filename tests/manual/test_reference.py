@@ -92,7 +92,7 @@ def test_every_method_of_the_client_is_named():
     assert [name for name in methods if not re.search(rf"[`.]{name}[`(]", page)] == []
 
 
-def test_the_tables_of_commands_and_routes_are_up_to_date():
+def test_the_tables_of_commands_routes_and_settings_are_up_to_date():
     stale = [page.name for page, text in reference.pages().items() if page.read_text("utf-8") != text]
     assert stale == [], "run `python -m ops.reference`"
 

@@ -145,6 +145,7 @@ async def test_the_command_line_and_http_take_times_orders_and_keep_ms(fleet, ht
     assert (
         await printed("id", "tasks", "--until", at) == await got("id", "/api/tasks", until=new["created_at"]) == ["old"]
     )
+    assert len(await fleet.client.tasks(since=datetime.min, until=datetime.max)) == 2
     assert (await fleet.cli("tasks", "--since", "soon")).returncode == 2
     assert (await http.post("/api/bulk/cancel", json={"until": at})).json() == {"cancelled": 1}
     assert await printed("name", "tenant", "list", "--order", "day", "--search", "b") == ["beta"]

@@ -37,7 +37,7 @@ async def test_a_team_is_run_from_the_command_line(fleet):
         succeeds(fleet, "team", "send", "audit", "bob", "hello"),
         fleet.cli("team", "wait", "audit", "--timeout", "0"),
     )
-    assert early.returncode == 1 and "has not come to rest" in early.stderr
+    assert early.returncode == 1 and "still has work" in early.stderr
     fleet.open("go")
     shown = await succeeds(fleet, "team", "wait", "audit")
     assert shown.count("completed") == 3 and "\x1b" not in shown

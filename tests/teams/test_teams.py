@@ -291,7 +291,7 @@ async def test_waiting_ends_only_after_the_debounce_and_activity_starts_that_ane
     await stage.finish("t1")
     for _ in range(2):
         stage.advance(500_000)
-        with pytest.raises(TimeoutError, match="has not come to rest"):
+        with pytest.raises(TimeoutError, match="still has work"):
             await team.wait(0)
         await team.send("captain", "one more thing")
     stage.advance(599_900)
