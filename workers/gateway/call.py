@@ -76,8 +76,16 @@ _refusing_stream_options = WeakSet[Provider]()
 class MeteredCall:
     """A client's request as a `Call` for the Meter: its upper bound, the cap that it is sent with, and its usage."""
 
-    def __init__(self, caller: GatewayCaller, relay: Relay, endpoint: MeteredEndpoint, raw: bytes, body: Json) -> None:
-        """Raises BadRequestError."""
+    def __init__(
+        self,
+        caller: GatewayCaller,
+        relay: Relay,
+        endpoint: MeteredEndpoint,
+        raw: bytes,
+        body: Json,
+        entry: CallEntry | None,
+    ) -> None:
+        """With an `entry`, the answer is kept for later attempts. Raises BadRequestError."""
         self._caller = caller
         self._relay = relay
         self._endpoint = endpoint
@@ -87,21 +95,7 @@ class MeteredCall:
         self._input = RequestInput(endpoint, body, caller.counts, relay.betas)
         self._may_think_past_cap = may_think_past_cap(body, relay.betas)
         self._first_try = True
-        self._entry: CallEntry | None = None
-        self._delivery: asyncio.Task[None] | None = None
-
-    async def run(self, entry: CallEntry | None) -> None:
-        """Pays for the call and answers the client. With an `entry`, the answer is kept for later attempts."""
         self._entry = entry
-        try:
-            await self._caller.meter.call(self, self._relay.provider.key)
-            if self._delivery:
-                await self._delivery
-            elif entry:  # the answer is not a whole one
-                await self._relay.reply.finish(*self._relay.end)
-        finally:
-            if self._delivery:
-                self._delivery.cancel()
 
     async def estimate(self, model: str) -> CallEstimate:
         provider, billables = self._relay.provider, self._billables
@@ -179,23 +173,20 @@ class MeteredCall:
                 check_length(usage)
             if answer.cut_off and reservation.shrunk_by:
                 self._caller.mark_budget_spent(f"the budget cut an answer off; before it, {reservation.shrunk_by}")
-        if self._entry and recording and answer.is_complete and not (answer.cut_off and reservation.shrunk_by):
-            # In a task of its own, so that Redis gets the answer and the Meter's settlement side by side.
-            self._delivery = asyncio.create_task(self._deliver(self._entry, recording, [*reservation.used, cached]))
+        if self._entry and recording:  # the client gets the answer's end only once Redis has the answer
+            status, headers, unsent = self._relay.end
+            if answer.is_complete and not (answer.cut_off and reservation.shrunk_by):
+                recording.add(unsent)
+                replayed = [(name, value) for name, value in headers if name.lower() in _REPLAYED_HEADERS]
+                charged = [*reservation.used, cached]
+                await self._entry.keep(KeptAnswer(recording.finish(), replayed, charged, self._entry.after))
+            await reply.finish(status, headers, unsent)
 
     @property
     def _wants_flex(self) -> bool:
         """A request that names a tier keeps it."""
         provider, is_open = self._relay.provider, self._body.get("service_tier") in (None, "auto")
         return provider.config.tier == "flex" and provider.has_flex and self._endpoint.path in _HAVE_TIERS and is_open
-
-    async def _deliver(self, entry: CallEntry, recording: Recording, charged: list[int]) -> None:
-        """Keeps the answer, and only then lets the client have its end."""
-        status, headers, unsent = self._relay.end
-        recording.add(unsent)
-        replayed_headers = [(name, value) for name, value in headers if name.lower() in _REPLAYED_HEADERS]
-        await entry.keep(KeptAnswer(recording.finish(), replayed_headers, charged, entry.after))
-        await self._relay.reply.finish(status, headers, unsent)
 
     async def send_trivial(self, reservation: CallReservation) -> None:
         endpoint, cap = self._endpoint, reservation.max_output

@@ -190,7 +190,7 @@ class _Server:
         await caller.stored.check_body(body, raw, allowed)
         try:
             if isinstance(endpoint, MeteredEndpoint):
-                await MeteredCall(caller, relay, endpoint, raw, body).run(entry)
+                await meter.call(MeteredCall(caller, relay, endpoint, raw, body, entry), model)
             elif method in _FREE_METHODS or endpoint.path in COUNTING_PATHS:
                 answer = _OtherReader(caller.stored) if describes_one_object(endpoint.path) else None
                 await relay.send(endpoint.path, raw, answer)
