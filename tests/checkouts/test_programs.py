@@ -412,6 +412,52 @@ async def test_the_programs_failure_is_the_tasks(coder, fleet, provider):
     assert task.error.code == "command" and "This request is not welcome." in task.error.message
 
 
+@with_programs("claude-code")
+async def test_a_worker_without_its_models_key_leaves_it_to_another_and_a_local_run_says_so(coder, fleet, provider):
+    coder.role()
+    keyless = await fleet.worker(env={"ANTHROPIC_API_KEY": ""})
+    assert "set ANTHROPIC_API_KEY" in (await keyless.logged("takes no task"))["reason"]
+    task = await fleet.client.dispatch("coder", "Fix the bug.")
+    await fleet.until(task, waiting_on="no_worker")
+    alone = await fleet.cli("run", "coder", "Fix it.", env={"ANTHROPIC_API_KEY": "", "ROLEBOX_DISPATCH_REDIS_URL": ""})
+    assert alone.returncode and alone.stderr.count("ANTHROPIC_API_KEY") == 1 and "exited" not in alone.stderr
+
+    await coder.worker()
+    assert (await ended(fleet, [task]))[0].state == "completed"
+
+
+@with_programs("claude-code")
+async def test_a_refusal_that_the_program_quotes_is_not_said_twice(coder, fleet, provider):
+    coder.role(args=["--model=unlisted"], settings={"maxCostPerRequest": 1})
+    await coder.worker()
+    task, _ = await outcome(fleet, "Fix the bug.", "coder")
+    assert "after the gateway refused a call" in task.error.message and task.error.message.count("unlisted") == 1
+
+
+@with_programs("claude-code")
+async def test_a_retry_that_begins_with_a_failed_check_says_that_the_folder_has_moved(coder, fleet, provider):
+    coder.role(sandbox=False, check={"run": CHECK, "attempts": 1})
+    await coder.worker()
+    task, _ = await outcome(fleet, "Fix the bug.", "coder")
+    await ended(fleet, [await fleet.client.retry(task)])
+    assert re.search("folder has moved.*log lacks the word", last_said(provider.calls[-1]), re.DOTALL)
+
+
+@with_programs("claude-code")
+async def test_a_planner_can_look_at_it(coder, fleet, provider):
+    look = {"name": "lead", "prompt": "x", "model": GPT, "permission": {"allow": ["session_read"]}}
+    coder.base = commit(coder.repo, FILES)
+    fleet.role([{"name": "coder", "program": coder.program, "model": CLAUDE, "repo": "repo"}, look])
+    provider.script = lambda call: counting(call, 1)
+    await coder.worker()
+    task, _ = await outcome(fleet, "Count.", "coder")
+
+    read = Reply(tool_calls=[ToolCall("session_read", {"task_id": task.id})])
+    provider.script = lambda call: call.tool_results[0] if call.tool_results else read
+    _, seen = await outcome(fleet, "Look.", "lead")
+    assert (json.loads(seen)["state"], json.loads(seen)["last_tool"]) == ("completed", "Bash")
+
+
 @with_programs("opencode")
 async def test_it_gets_the_inputs_and_mends_a_result_that_does_not_fit(coder, fleet, provider, tmp_path):
     coder.role()

@@ -93,6 +93,8 @@ async def test_a_bad_repo_setup_or_check_fails_before_anything_is_paid_for(fleet
         "uncommitted": ({"repo": "repo", "check": ["./test.sh"], "sandbox": True}, "command", "only what is committed"),
         "mode": ({"repo": "repo", "check": ["./a.txt"]}, "command", "chmod +x"),
         "tool": ({"repo": "repo", "check": ["no-such-tool"]}, "command", "not on the worker's PATH"),
+        "no-repo": ({"check": ["./test.sh"], "sandbox": True}, "command", "the role's folder has no such file"),
+        "no-repo-tool": ({"check": ["no-such-tool"]}, "command", "not on the worker's PATH"),
     }
     await serve(others=[{"name": name, "prompt": "x", **keys} for name, (keys, _, _) in agents.items()])
     for name, (_, code, words) in agents.items():

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import uvloop
 
+from dispatcher.errors import TaskFailedError
 from tests.support.lifeline import Lifeline
 from workers.programs.program import run_program
 
@@ -13,19 +14,13 @@ from workers.programs.program import run_program
 async def shell(script, *, stdin=b"", idle_seconds=60):
     out, err = [], []
 
-    def into(texts):
-        async def sink(text):
-            texts.append(text)
-
-        return sink
-
     status = await run_program(
         ["sh", "-c", script],
         cwd=Path("/"),
         env=os.environ,
         stdin=stdin,
-        on_stdout=into(out),
-        on_stderr=into(err),
+        on_stdout=out.append,
+        on_stderr=err.append,
         idle_seconds=idle_seconds,
     )
     return status, "".join(out), "".join(err)
@@ -44,7 +39,7 @@ async def test_a_program_that_ignores_a_large_input_ends_normally():
 async def test_running_programs_leaves_no_descriptor_open():
     before = len(os.listdir("/dev/fd"))
     await asyncio.gather(*(shell("true") for _ in range(10)))
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(TaskFailedError, match="cannot start '/no/such/program'"):
         await run_program(["/no/such/program"], cwd=Path("/"), env={}, on_stdout=None, idle_seconds=1)
     assert len(os.listdir("/dev/fd")) <= before
 
@@ -64,8 +59,8 @@ async def test_a_sigkill_of_the_worker_kills_the_program_and_its_children(tmp_pa
     # More than a pipe holds: it gets past that only once the worker is reading, and so has told the guard.
     script = f"{line.hold}; trap '' TERM; seq 50000; (sleep 600 & {line.ready}; wait) & wait"
     code = (
-        "import asyncio, os, sys; from workers.programs.program import run_program; drop = lambda _: asyncio.sleep(0);"
-        "asyncio.run(run_program(['sh', '-c', sys.argv[1]], cwd='/', env=os.environ, on_stdout=drop, idle_seconds=1))"
+        "import asyncio, os, sys; from workers.programs.program import run_program;"
+        "asyncio.run(run_program(['sh', '-c', sys.argv[1]], cwd='/', env=os.environ, on_stdout=len, idle_seconds=1))"
     )
     worker = await asyncio.create_subprocess_exec(sys.executable, "-c", code, script)
     await line.started()

@@ -172,14 +172,27 @@ async def test_its_usage_file_is_charged_and_cannot_be_replaced(fleet):
     assert (task.state, task.usage.cost, said) == ("completed", 0.25, "kept\n")
 
 
+async def test_its_folders_are_removed_however_deep_and_no_link_in_them_is_followed(fleet, tmp_path_factory):
+    disk, outside = tmp_path_factory.mktemp("disk"), fleet.folder / "notes.txt"
+    outside.touch(0o644)
+    fleet.role([PYTHON])
+    await fleet.worker(env={"TMPDIR": str(disk)})
+    locked = f"os.mkdir('locked'); os.symlink('{outside}', 'locked/link'); os.chmod('locked', 0o500)"
+
+    task, _ = await outcome(fleet, f"import os; {locked}\nfor _ in range(1500): os.mkdir('d'); os.chdir('d')", "python")
+
+    assert (task.error, [*disk.glob("*/*")], outside.stat().st_mode & 0o777) == (None, [], 0o644)
+
+
 async def test_an_agents_tools_share_the_sandboxs_folder(fleet, provider, serve):
     write_files(fleet.folder, {"notes.txt": SECRET, "docs/a.txt": "given"})
     await serve(agent={"sandbox": True, "permission": {"allow": ["Bash", "Write"]}})
     command = f"cat a.txt {fleet.folder}/notes.txt; echo made > $PWD/b.txt; ln -s {fleet.folder}/notes.txt link"
+    listing = ToolCall("Glob", {"path": "/task/work", "pattern": "b*"})
     provider.script = in_turn(
         Reply(tool_calls=[ToolCall("Write", {"path": "a.txt", "content": "written "})]),
         Reply(tool_calls=[ToolCall("Bash", {"command": command})]),
-        Reply(tool_calls=[ToolCall("Read", {"path": "/task/work/b.txt"}), ToolCall("Read", {"path": "link"})]),
+        Reply(tool_calls=[listing, ToolCall("Read", {"path": "/task/work/b.txt"}), ToolCall("Read", {"path": "link"})]),
         "done",
         Reply(tool_calls=[ToolCall("Write", {"path": "a.txt", "content": "changed"})]),
         "done",
@@ -190,7 +203,7 @@ async def test_an_agents_tools_share_the_sandboxs_folder(fleet, provider, serve)
 
     told = json.dumps(provider.calls[3].transcript)
     assert "written" in provider.calls[2].tool_results[-1] and "made" in provider.calls[3].tool_results[-2]
-    assert SECRET not in told and "leads out" in told
+    assert SECRET not in told and "leads out" in told and provider.calls[3].tool_results[-3] == "b.txt"
     assert "read-only" in provider.calls[5].tool_results[0]
     assert (fleet.folder / "docs/a.txt").read_text() == "given" and not (fleet.folder / "a.txt").exists()
 

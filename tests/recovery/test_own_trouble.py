@@ -150,6 +150,6 @@ async def test_a_plain_handler_that_finds_no_free_thread_waits_for_one(fleet):
     worker = await fleet.worker()
     (fleet.folder / "full").touch()
     task = await fleet.client.dispatch("plain", TEXT, parent="req")
-    await worker.logged("the worker has trouble of its own")
+    await worker.logged("the worker cannot set a task up")
     (fleet.folder / "full").unlink()
     assert await fleet.client.result(await fleet.client.wait(task)) == TEXT

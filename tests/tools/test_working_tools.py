@@ -119,7 +119,7 @@ async def test_parallel_edits_of_one_file_all_land(desk):
 async def test_bash_runs_in_the_working_folder_and_reports_a_failure_first(desk):
     assert await text_of(bash, desk, command="cat src/main.py") == "print('hello')\n"
     assert await error_of(bash, desk, command="echo no >&2; exit 4") == "[The command exited with status 4.]\nno\n"
-    assert "could not start" in await error_of(bash, desk, command="a\0b")
+    assert "did not run" in await error_of(bash, desk, command="a\0b")
 
 
 async def test_the_output_of_bash_counts_as_progress(desk):

@@ -5,8 +5,6 @@ from __future__ import annotations
 import asyncio
 import json
 import random
-import shutil
-import tempfile
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence, Sized
@@ -155,11 +153,10 @@ class Attempt:
 
     def open_sandbox(self, config: SandboxConfig) -> None:
         """Makes the task's sandbox. It works in an empty folder, unless it was given a `cwd` to read."""
-        self.host.refuse_if_unusable(self.subagent)
         self.sandbox = sandbox = Sandbox(config, self.host.role.folder, self.host.workspace)
         sandbox.inputs = self.inputs_folder
         if "cwd" in self.job.payload and not self.subagent.repo:
-            sandbox.root = sandbox.borrowed = self.cwd
+            sandbox.root, sandbox.is_read_only = self.cwd, True
         self.workdir = sandbox.root
 
     def as_seen(self, path: Path) -> str:
@@ -481,20 +478,12 @@ async def _write_sidecar(host: Host, task_id: str, result: str) -> dict[str, str
         return await asyncio.wrap_future(written)
 
 
-def make_inputs_folder() -> Path:
-    return Path(tempfile.mkdtemp(prefix="dispatcher-inputs-", dir=environment.folder)).resolve()
-
-
 async def fetch_inputs(store: Store, pointers: str, folder: Path) -> list[Path]:
     """Writes a task's inputs into `folder`. `pointers` is the JSON list of their names and digests."""
     return [
         await asyncio.to_thread(_write_input, folder, pointer["name"], number, await store.read_blob(pointer["digest"]))
         for number, pointer in enumerate(json.loads(pointers), 1)
     ]
-
-
-async def remove_inputs(folder: Path) -> None:
-    await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
 
 
 def _write_input(folder: Path, name: str, number: int, content: bytes) -> Path:

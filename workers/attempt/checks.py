@@ -13,7 +13,6 @@ from typing import Literal
 from dispatcher.errors import TaskFailedError
 from workers.attempt.attempt import Attempt
 from workers.attempt.user_code import locate_program
-from workers.programs.checkout import Checkout
 from workers.programs.program import describe_exit
 
 # Of a long output, the start and the end are kept: compilers put what matters first, and test runners last.
@@ -28,21 +27,26 @@ async def run_setup(attempt: Attempt) -> None:
             raise TaskFailedError.built_in(_with_output(f"the setup {failure}", output), "setup")
 
 
-def refuse_missing_check(attempt: Attempt, checkout: Checkout) -> None:
+def refuse_missing_check(attempt: Attempt) -> None:
     """Fails the task if its check cannot start. Otherwise the agent would be paid, and then told to write the check."""
     if not (check := attempt.subagent.check):
         return
-    program = check.run[0]
-    path, commit = checkout.path / program, f"the commit {checkout.commit[:10]}"
+    program, checkout = check.run[0], attempt.checkout
+    path = (checkout.path if checkout else attempt.host.role.folder) / program
     if "/" not in program:
-        folders = os.pathsep.join(str(checkout.path / each) for each in os.get_exec_path())
+        folders = os.pathsep.join(str(attempt.workdir / each) for each in os.get_exec_path())
         problem = None if shutil.which(program, path=folders) else "it is not on the worker's PATH"
     elif os.path.isabs(program) or path.is_symlink():  # these can lead to another file inside a sandbox
         problem = None
-    elif not path.is_file():
-        problem = f"{commit} has no such file, and a checkout has only what is committed or made by `setup`"
+    elif path.is_file():
+        problem = None if os.access(path, os.X_OK) else "it is not executable: run `chmod +x`"
+        if problem and checkout:
+            problem += f", and commit that, as the checkout is of {checkout.commit[:10]}"
+    elif checkout:
+        problem = f"the commit {checkout.commit[:10]} has no such file"
+        problem += ", and a checkout has only what is committed or made by `setup`"
     else:
-        problem = None if os.access(path, os.X_OK) else f"it is not executable in {commit}: run `chmod +x`, and commit"
+        problem = "the role's folder has no such file"
     if problem:
         raise TaskFailedError.built_in(f"cannot start the check {program!r}: {problem}", "command")
 
@@ -69,7 +73,7 @@ async def _run(
     """Runs a command as an entry of the transcript. Returns how it failed, if it did, and its output."""
     output = ""
 
-    async def collect(text: str) -> None:
+    def collect(text: str) -> None:
         nonlocal output
         attempt.progress.note(text)
         output += text
@@ -81,13 +85,9 @@ async def _run(
         argv = locate_program(argv, attempt.host.role.folder.resolve())
     async with attempt.checkout.leaving_out() if attempt.checkout else nullcontext():
         with attempt.transcript.tool_call(name, json.dumps({"command": command})) as step:
-            try:
-                status = await attempt.run_program(
-                    argv, stdin=stdin.encode(errors="replace"), on_stdout=collect, network=name == "setup"
-                )
-            except OSError as error:
-                message = f"cannot start the {name} {argv[0]!r}: {error.strerror}"
-                raise TaskFailedError.built_in(message, "command") from None
+            status = await attempt.run_program(
+                argv, stdin=stdin.encode(errors="replace"), on_stdout=collect, network=name == "setup"
+            )
             step.result, step.error = output, f"{name}_failed" if status else None
     return f"`{command}` {describe_exit(status)}" if status else None, output
 

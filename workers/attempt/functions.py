@@ -21,7 +21,7 @@ from dispatcher.errors import TaskFailedError
 from dispatcher.steps import current_flow
 from dispatcher.support.waits import is_async
 from workers.attempt.attempt import Attempt
-from workers.programs.environment import as_setup_error
+from workers.programs.scratch import as_setup_error
 
 log = structlog.get_logger()
 

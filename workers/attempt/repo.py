@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
@@ -14,7 +13,7 @@ from dispatcher.support.git import GitError
 from dispatcher.support.waits import best_effort
 from workers.attempt.attempt import Attempt
 from workers.attempt.checks import refuse_missing_check, run_setup
-from workers.programs import environment
+from workers.programs import scratch
 from workers.programs.checkout import Checkout
 
 _LAST_PATCH_SECONDS = 10  # for the patch of a task that has failed or was stopped
@@ -22,8 +21,7 @@ _LAST_PATCH_SECONDS = 10  # for the patch of a task that has failed or was stopp
 
 @asynccontextmanager
 async def checked_out(attempt: Attempt, repo: str) -> AsyncIterator[None]:
-    with environment.setting_up():
-        folder = Path(tempfile.mkdtemp(prefix="checkout-", dir=environment.folder)).resolve()
+    folder = scratch.make_folder("checkout")
     try:
         await _open(attempt, repo, folder)
         try:
@@ -36,29 +34,29 @@ async def checked_out(attempt: Attempt, repo: str) -> AsyncIterator[None]:
         await _store_patch(attempt)
     except GitError as error:
         if "No space left on device" in str(error):
-            raise environment.SetupError(f"it cannot set a task up: {error}") from error
+            raise scratch.SetupError(f"it cannot set a task up: {error}") from error
         raise
     finally:
-        await asyncio.shield(asyncio.to_thread(environment.remove_folder, folder))
+        await scratch.remove_folder(folder)
 
 
 async def _open(attempt: Attempt, repo: str, folder: Path) -> None:
     store, sources = attempt.store.attempts, attempt.host.sources
     name = hashlib.sha256(repo.encode()).hexdigest()[:16]  # a URL can have a password
-    with environment.as_setup_error():
+    with scratch.as_setup_error():
         commit, patch = await store.open_checkout(attempt.claim, name)
         if not commit:
             commit, patch = await store.open_checkout(attempt.claim, name, await sources.head(repo))
         attempt.checkout = checkout = Checkout(folder, commit)
-        await checkout.create(await sources.holding(repo, commit))
+        await checkout.create(await sources.with_commit(repo, commit))
     attempt.workdir = checkout.path
     if sandbox := attempt.sandbox:
         sandbox.root = checkout.path
-        sandbox.readable += checkout.borrowed
-        checkout.git = replace(checkout.git, prefix=await asyncio.to_thread(sandbox.around, folder))
+        sandbox.readable += checkout.alternates
+        checkout.git = replace(checkout.git, prefix=await asyncio.to_thread(sandbox.git_prefix, folder))
     attempt.progress.reset_clock()
     await run_setup(attempt)  # it has the network, so it must run before the task's own changes are back
-    refuse_missing_check(attempt, checkout)
+    refuse_missing_check(attempt)
     if patch:
         await checkout.apply(patch)
 

@@ -3,6 +3,8 @@
     caller.py      one attempt's gateway key and environment, and what its calls do to the attempt
     server.py      checks an HTTP request, and finds its provider
     call.py        one call under the Meter: its bound, the exchange with the provider, and the reply
+    inputs.py      bounds a request's input, from the provider's counts of earlier ones
+    sent.py        picks out what is new in a request, for the transcript
     replay.py      keeps answers, and gives them again to a task that restarts
     protocols.py   what each protocol's requests and replies say
     fields.py      the request fields that pass under a limit
@@ -25,7 +27,7 @@ import uvloop
 
 from dispatcher.config import Role
 from dispatcher.store import Store
-from dispatcher.support.waits import first_of
+from dispatcher.support.waits import first_of, until_readable
 from workers.attempt.attempt import Attempt
 from workers.gateway.caller import GatewayCaller
 from workers.providers.provider import Providers
@@ -74,7 +76,7 @@ class Gateway:
     async def _serve(self, listener: socket.socket) -> None:
         try:
             with listener:
-                await first_of(self._until_connection(listener), self._stop.wait(), seconds=None)
+                await first_of(until_readable(listener.fileno()), self._stop.wait(), seconds=None)
                 if self._stop.is_set():
                     return
                 from workers.gateway.server import serving  # aiohttp takes a fifth of a second to load
@@ -86,11 +88,3 @@ class Gateway:
             await self._stop.wait()  # attempts still use this loop as they end
         finally:
             await self._store.close()
-
-    async def _until_connection(self, listener: socket.socket) -> None:
-        waiting = asyncio.Event()
-        self._loop.add_reader(listener.fileno(), waiting.set)
-        try:
-            await waiting.wait()
-        finally:
-            self._loop.remove_reader(listener.fileno())

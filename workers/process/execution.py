@@ -20,16 +20,10 @@ from dispatcher.store.workers import Outcome
 from dispatcher.support.text import encodable
 from dispatcher.support.waits import first_cause
 from dispatcher.types import State
-from workers.attempt.attempt import (
-    Attempt,
-    fetch_inputs,
-    make_inputs_folder,
-    remove_inputs,
-    retry_delay_ms,
-    store_output,
-)
+from workers.attempt.attempt import Attempt, fetch_inputs, retry_delay_ms, store_output
+from workers.attempt.checks import refuse_missing_check
 from workers.attempt.repo import checked_out
-from workers.programs.environment import SetupError, setting_up
+from workers.programs.scratch import SetupError, make_folder, remove_folder, setting_up
 from workers.runners import Runners
 
 log = structlog.get_logger()
@@ -89,11 +83,11 @@ class Execution:
         if attempt.sandbox:
             await attempt.sandbox.remove()
         if attempt.inputs_folder:
-            await remove_inputs(attempt.inputs_folder)
+            await remove_folder(attempt.inputs_folder)
         if any(attempt.meter.reported):
             await attempt.meter.send_reported()
         if self._setup_error:
-            log.error("the worker has trouble of its own", reason=str(self._setup_error))
+            log.error("the worker cannot set a task up, and hands it back", reason=str(self._setup_error))
             attempt.host.trouble[str(task.subagent)] = str(self._setup_error)
             attempt.host.recheck.set()
             await asyncio.sleep(_SETUP_PAUSE_SECONDS)
@@ -137,16 +131,21 @@ class Execution:
             runner = await self._runners.get("batch" if attempt.is_batch else attempt.subagent.kind)
             if "inputs" in attempt.job.payload and not attempt.is_batch:
                 with setting_up(), attempt.progress.waiting():
-                    attempt.inputs_folder = folder = make_inputs_folder()
+                    attempt.inputs_folder = folder = make_folder("dispatcher-inputs")
                     attempt.inputs = await fetch_inputs(attempt.store, attempt.job.payload["inputs"], folder)
             if "cwd" in attempt.job.payload:
                 _ = attempt.cwd  # checks the folder, so that a bad one fails before anything is paid for
-            if not attempt.is_batch and attempt.subagent.sandbox:
-                attempt.open_sandbox(attempt.subagent.sandbox)
-            if attempt.is_batch or not attempt.subagent.repo:
+            if attempt.is_batch:
                 text = await runner.run(attempt)
             else:
-                async with checked_out(attempt, attempt.subagent.repo):
+                attempt.host.refuse_if_unusable(attempt.subagent)
+                if attempt.subagent.sandbox:
+                    attempt.open_sandbox(attempt.subagent.sandbox)
+                if attempt.subagent.repo:
+                    async with checked_out(attempt, attempt.subagent.repo):
+                        text = await runner.run(attempt)
+                else:
+                    refuse_missing_check(attempt)
                     text = await runner.run(attempt)
             if attempt.stopped == "hand_back":
                 return None  # a handler may have caught the stop, and taken it for the failure of a call

@@ -17,7 +17,7 @@ import uvloop
 from dispatcher.support.logs import lossy
 from workers.attempt import functions
 from workers.process.supervisor import STOP_SIGNALS, Channel, ProcessEvent
-from workers.programs.environment import SetupError, setting_up
+from workers.programs.scratch import SetupError, setting_up
 
 log = structlog.get_logger()
 

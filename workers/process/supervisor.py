@@ -26,7 +26,7 @@ from typing import Any, Literal, NoReturn, Self
 import structlog
 
 from dispatcher.errors import ConfigError, DispatchError
-from workers.programs import environment
+from workers.programs import scratch
 
 log = structlog.get_logger()
 
@@ -83,7 +83,7 @@ class Supervisor:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in STOP_SIGNALS:
             signal.signal(number, self.ask_to_stop)
-        environment.remove_unused_folders()
+        scratch.remove_unused_folders()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -231,14 +231,14 @@ class ChildProcess:
         ours, theirs = Pipe()
         self.channel = Channel(ours, deadline)
         self.channel.deadline = math.inf
-        folder = environment.name_folder()
+        folder = scratch.name_folder()
 
         _flush()
         # A signal between the fork and `after_fork` would run the supervisor's handler in the child process.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         if not (pid := os.fork()):
             ours.close()
-            environment.folder = folder
+            scratch.folder = folder
             _run_forked(main, Channel(theirs, deadline), after_fork)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         theirs.close()

@@ -26,7 +26,7 @@ from dispatcher.store import Store
 from dispatcher.store.link import pause_before_retry
 from dispatcher.support.waits import with_services
 from workers.attempt.host import LiveSettings
-from workers.programs import environment
+from workers.programs import scratch
 
 log = structlog.get_logger()
 
@@ -189,7 +189,7 @@ async def clean_after_erasures(store: Store, live: LiveSettings, workspace: Path
                 if erasures == cleaned:
                     await watch.changed()
                     continue
-                await asyncio.to_thread(environment.remove_unused_folders)
+                await asyncio.to_thread(scratch.remove_unused_folders)
                 await _delete_orphans(store, live, workspace)
                 cleaned = erasures
             except (OSError, DispatchError) as error:  # the erasure waits until this works, or the worker stops

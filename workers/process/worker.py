@@ -262,7 +262,7 @@ def kinds_needed(role: Role, only: Collection[str] | None) -> set[str]:
 async def _follow_abilities(host: Host, runners: Runners, publish: Callable[[], None], *, checks_keys: bool) -> None:
     """Keeps `host.serves` up to date.
 
-    A change of the settings can move an agent to a model whose key is missing. After a task could not be set up, its
+    A change of the settings can move a subagent to a model whose key is missing. After a task could not be set up, its
     subagent is left out until a trial works.
     """
     while True:
@@ -278,23 +278,19 @@ async def _update_abilities(host: Host, runners: Runners, *, checks_keys: bool) 
     """Sets `host.serves` to the subagents that this worker can run, and `host.lacks` to the others, with reasons."""
     config = host.live.config
     published = {each.id: each.model for each in config.published.subagents}
-    models = {name: published.get(name, own.model) for name, own in host.role.subagents.items() if own.kind == "agent"}
-    models |= {PLANNER: config.planner_model or "", DELEGATE: config.delegate_model or ""}
-    names, lacks = [*host.role.subagents, PLANNER, DELEGATE], {}
-    for name in names:
+    needs = {name: (own.kind, published.get(name, own.model)) for name, own in host.role.subagents.items()}
+    needs |= {PLANNER: ("agent", config.planner_model or ""), DELEGATE: ("agent", config.delegate_model or "")}
+    lacks = {}
+    for name, (kind, model) in needs.items():
         if host.only and name not in host.only:
             lacks[name] = "the worker's --only leaves it out"
         elif name in host.trouble:
             lacks[name] = host.trouble[name]
-        elif checks_keys and (problem := host.unusable.get(name) or await _key_problem(runners, models.get(name))):
+        elif checks_keys and (problem := host.unusable.get(name) or await runners.model_problem(kind, model)):
             lacks[name] = problem
             if name in host.role.subagents and name not in host.lacks:
                 log.warning("this worker takes no task of a subagent", subagent=name, reason=problem)
-    served = [name for name in names if name not in lacks]
+    served = [name for name in needs if name not in lacks]
     host.serves, host.lacks = [*served, *filter(None, map(host.signatures.get, served)), BATCH], lacks
     if config.planner_model or config.delegate_model:
         host.refused_efforts = runners.refused_efforts()
-
-
-async def _key_problem(runners: Runners, model: str | None) -> str | None:
-    return await runners.model_problem(model) if model else None

@@ -23,7 +23,7 @@ INSTRUCTIONS = ".codex/AGENTS.md"  # the subagent's `prompt`. Codex looks for it
 
 @dataclass(frozen=True)
 class Launch:
-    """What one run of a program is given. The paths are as the program sees them."""
+    """The settings for one run of a program. The paths are as the program sees them."""
 
     model: str  # the model key
     effort: str | None
@@ -59,7 +59,7 @@ class Adapter(NamedTuple):
     # A pattern that the files match once they have the result of the tool call with the id %b. None for a program that
     # always writes them before it calls the model.
     result_pattern: bytes | None
-    # Takes its home and a new working folder, for a program that would go on with a conversation in the old one.
+    # Moves the conversation in a home to a new working folder. Some programs would otherwise go on in the old one.
     move: Callable[[Path, str], None] | None = None
 
     def why_missing(self) -> str | None:
@@ -75,7 +75,7 @@ class Adapter(NamedTuple):
 def _invoke_claude(launch: Launch) -> Invocation:
     tools = ",".join(launch.tools)
     args = ["--print", "--output-format=stream-json", "--verbose", f"--model={launch.model_name}", f"--tools={tools}"]
-    # Without permission it changes nothing, and still exits with 0. With `acceptEdits` alone it keeps to its folder.
+    # Without permission, Claude Code changes nothing and still exits with 0. `acceptEdits` lets it edit its own folder.
     args += ["--permission-mode=acceptEdits"]
     args += [f"--allowedTools={tools}"] if "Bash" in launch.tools else ["--restricted", "--strict-mcp-config"]
     args += ["--exclude-dynamic-system-prompt-sections", f"--append-system-prompt-file={launch.home}/{INSTRUCTIONS}"]
@@ -118,7 +118,7 @@ def _invoke_codex(launch: Launch) -> Invocation:
     }
     if launch.effort:
         settings["model_reasoning_effort"] = json.dumps({"off": "none"}.get(launch.effort, launch.effort))
-    # Its own sandbox is bubblewrap too, which does not start inside another, or where a role had to turn ours off.
+    # Codex's own sandbox is bubblewrap too. That starts neither inside ours, nor on a machine where ours cannot.
     args = ["exec", "--json", "--skip-git-repo-check", f"--model={launch.model_name}", "--sandbox=danger-full-access"]
     args.append(f"--cd={launch.folder}")  # or a resumed conversation goes on in its old folder
     args += [*(f"--config={name}={value}" for name, value in settings.items()), *launch.args]
@@ -166,7 +166,7 @@ def _invoke_opencode(launch: Launch) -> Invocation:
         instructions = [f"{launch.home}/{INSTRUCTIONS}", f"{launch.folder}/AGENTS.md"]
         config |= {"formatter": False, "lsp": False, "instructions": instructions}
         env["OPENCODE_DISABLE_PROJECT_CONFIG"] = "1"
-    # With no title, it would pay a second model to write one.
+    # Without a title, opencode would pay a second model to write one.
     args = ["run", "--format=json", "--pure", "--auto", "--title=task", f"--model={vendor}/{launch.model_name}"]
     if launch.effort:
         args.append(f"--variant={'none' if launch.effort == 'off' else launch.effort}")

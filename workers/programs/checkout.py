@@ -22,7 +22,7 @@ from pathlib import Path
 from dispatcher.errors import TaskFailedError
 from dispatcher.limits import MAX_PATCH_BYTES, MIB
 from dispatcher.support.git import Git, GitError, is_url, without_login
-from workers.programs import environment
+from workers.programs import scratch
 
 _MAX_CHANGED_BYTES = 32 * MAX_PATCH_BYTES  # changed files that are larger in all are not even read
 
@@ -46,7 +46,7 @@ class Sources:
                 return commit
         raise GitError(f"the repo {without_login(repo)!r} has no commit on its default branch")
 
-    async def holding(self, repo: str, commit: str) -> Path:
+    async def with_commit(self, repo: str, commit: str) -> Path:
         """Returns a repository on this machine that has the commit."""
         if not is_url(repo):
             if await Git(path := self._path(repo)).has_commit(commit):
@@ -54,7 +54,7 @@ class Sources:
             raise GitError(f"{path} on this worker lacks the commit {commit}: fetch it, or give `repo` as a URL")
         async with self._fetching[repo]:
             if repo not in self._clones or not os.path.isdir(self._clones[repo].name):
-                clone = tempfile.TemporaryDirectory(prefix="clone-", dir=environment.folder)
+                clone = tempfile.TemporaryDirectory(prefix="clone-", dir=scratch.folder)
                 # With no automatic clean-up, git keeps the objects that checkouts borrow.
                 await Git(Path(clone.name))("clone", "--quiet", "--bare", "--config=gc.auto=0", "--", repo, ".")
                 self._clones[repo] = clone
@@ -80,7 +80,7 @@ class Checkout:
         self.path = folder / "work"
         self.commit = commit
         self.lock = asyncio.Lock()  # hold it to call `patch`
-        self.borrowed: list[Path] = []  # the folders of objects that git needs to read
+        self.alternates: list[Path] = []  # the source's folders of objects, which git needs to read
         env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_GLOBAL": os.devnull}
         env |= dict.fromkeys(("GIT_CONFIG_NOSYSTEM", "GIT_ATTR_NOSYSTEM", "GIT_LITERAL_PATHSPECS"), "1")
         self.git = Git(self.path, env | {"GIT_DIR": str(folder / "git"), "GIT_WORK_TREE": str(self.path)})
@@ -94,7 +94,7 @@ class Checkout:
         await git("remote", "remove", await git.text("remote"))  # or a task could push to the user's repository
         await git("checkout", "--quiet", "--force", "--detach", self.commit)
         counts = (await git.text("-c", "core.quotePath=false", "count-objects", "--verbose")).splitlines()
-        self.borrowed = [Path(line.partition(" ")[2]) for line in counts if line.startswith("alternate: ")]
+        self.alternates = [Path(line.partition(" ")[2]) for line in counts if line.startswith("alternate: ")]
         await asyncio.to_thread(shutil.copytree, self.path / ".git", self.folder / "git")
 
     async def apply(self, patch: bytes) -> None:
@@ -104,7 +104,7 @@ class Checkout:
 
     @asynccontextmanager
     async def leaving_out(self) -> AsyncIterator[None]:
-        """Keeps the files that only the block changes out of the patch, until the task changes them itself."""
+        """Leaves out of the patch each file that only the block has changed, until the task changes that file."""
         own = await self._own_changes()
         try:
             yield
@@ -137,7 +137,7 @@ class Checkout:
         return dict((await self._changes()).items() - self._left_out.items())
 
     async def _changes(self) -> dict[bytes, Stamp]:
-        """Returns the files that are new, changed or deleted. To look into a submodule, git would obey its settings."""
+        """Returns the files that are new, changed or deleted. It skips submodules, whose settings git would obey."""
         listed = await self.git("status", "--porcelain", "-z", "--untracked-files=all", "--ignore-submodules=all")
         lines = listed.split(b"\0")[:-1]
         changes: dict[bytes, Stamp] = {line[3:]: None for line in lines if line[1:2] == b"D"}

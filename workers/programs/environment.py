@@ -1,26 +1,15 @@
-"""Gives programs their environment variables, without the worker's secrets, and a folder for temporary files."""
+"""Gives programs their environment variables, without the worker's secrets."""
 
 from __future__ import annotations
 
-import errno
-import fcntl
 import json
 import os
 import re
-import shutil
-import stat
-import subprocess
-import tempfile
-import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
 from dispatcher.config import Role
-from dispatcher.errors import ClaimLostError
 
 _REDIS_NAME = re.compile(r"(REDIS|VALKEY).*(URL|PASS|AUTH)", re.IGNORECASE)
 _REDIS_VALUE = re.compile(r"\b(redis|valkey)s?(\+\w+)?://", re.IGNORECASE)
@@ -145,92 +134,3 @@ def _gives_fleet_access(name: str, value: str) -> bool:
 def _is_key(name: str, role: Role) -> bool:
     """Returns whether the role names the variable as an API key, or its name looks like a secret's."""
     return any(name == model.api_key_env for model in role.models.values()) or bool(_SECRET_NAME.search(name))
-
-
-# Each supervised process has one folder for its temporary files, which is removed however the process ends.
-
-_PREFIX = "dispatcher-worker-"
-_SECONDS_TO_LOCK = 60  # a younger folder that is still empty may not have been locked yet
-# The errors that mean a lack of disk space, descriptors, memory or processes.
-_SHORTAGES = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN}
-
-# This process's folder, to pass to `tempfile` as `dir` inside `setting_up`. It is None with no supervisor.
-folder: str | None = None
-_creating = threading.Lock()
-
-
-def name_folder() -> str:
-    """Returns a path for a new process's folder. `setting_up` creates it, so that a full disk stops no supervisor."""
-    return os.path.join(tempfile.gettempdir(), _PREFIX + os.urandom(8).hex())
-
-
-def _create_folder(path: str) -> None:
-    """Creates the folder, and locks it for as long as this process lives, which marks it as in use."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    os.mkdir(path, 0o700)  # fails if another user has taken the name
-    lock = os.open(path, os.O_RDONLY)
-    with suppress(OSError):  # a file system with no locks
-        fcntl.flock(lock, fcntl.LOCK_EX)
-
-
-class SetupError(ClaimLostError):
-    """The worker lacks something that a task needs, such as disk space. The task is handed back, and does not fail.
-
-    It is a ClaimLostError so that neither an agent's toolbox nor a retry policy takes it for the task's own failure.
-    """
-
-
-@contextmanager
-def setting_up() -> Iterator[None]:
-    """Creates this process's folder if it is missing, and raises SetupError if the block meets a shortage."""
-    with as_setup_error():
-        with _creating:
-            if folder and not _is_own_folder(folder):
-                _create_folder(folder)
-        yield
-
-
-@contextmanager
-def as_setup_error() -> Iterator[None]:
-    """Raises SetupError for an error in the block that is due to a shortage, or to the loss of the process's folder."""
-    try:
-        yield
-    except (OSError, RuntimeError) as error:
-        if isinstance(error, OSError):
-            is_own_trouble = error.errno in _SHORTAGES or (folder and not _is_own_folder(folder))
-        else:
-            is_own_trouble = "can't start new thread" in str(error)
-        if is_own_trouble:
-            raise SetupError(f"it cannot set a task up: {error}") from error
-        raise
-
-
-def _is_own_folder(path: str) -> bool:
-    try:
-        found = os.lstat(path)
-    except OSError:
-        return False
-    return stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and os.access(path, os.W_OK | os.X_OK)
-
-
-def remove_folder(path: Path) -> None:
-    """Removes a folder that a task has written in, also where the task took permissions away. It follows no link."""
-    shutil.rmtree(path, ignore_errors=True)
-    if path.exists():
-        subprocess.run(["chmod", "-R", "u+rwx", path], stderr=subprocess.DEVNULL, check=False)
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def remove_unused_folders() -> None:
-    """Removes the folders that were left behind when a whole machine or container was killed."""
-    for path in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):
-            lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-            try:
-                found = os.fstat(lock)
-                was_locked = found.st_mtime < time.time() - _SECONDS_TO_LOCK or os.listdir(lock)
-                if found.st_uid == os.getuid() and was_locked:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    remove_folder(path)
-            finally:
-                os.close(lock)

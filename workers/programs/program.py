@@ -10,14 +10,15 @@ import os
 import signal
 import subprocess
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO, Any, cast
 
+from dispatcher.errors import TaskFailedError
 from dispatcher.limits import MAX_PROMPT_BYTES
-from dispatcher.support.waits import cancel_and_wait
-from workers.programs import environment
+from dispatcher.support.waits import cancel_and_wait, until_readable
+from workers.programs import scratch
 
 TERM_GRACE_SECONDS = 0.5  # for the program to stop its own subprocesses; a cancel must take under a second
 CHUNK_BYTES = 64 * 1024
@@ -27,7 +28,7 @@ CHUNK_BYTES = 64 * 1024
 # dies, however it dies. On an orderly end the guard is killed first, so it never signals an id that was used again.
 _GUARD = 'read group || exit; read _; kill -s TERM -- "-$group" && sleep 1 && kill -s KILL -- "-$group"'
 
-Sink = Callable[[str], Awaitable[None]]
+Sink = Callable[[str], object]
 
 
 async def run_program(
@@ -45,19 +46,19 @@ async def run_program(
 
     Without `on_stderr`, both streams go to `on_stdout`. When the program exits while one of its subprocesses
     keeps a pipe open, this returns after `idle_seconds` without output. If the program cannot start, it raises
-    SetupError for the worker's own trouble, and otherwise OSError.
+    SetupError for a shortage on the worker's machine, and otherwise TaskFailedError.
     """
     loop = asyncio.get_running_loop()
     last_output_at = loop.time()
-    delivering = 0
 
     async def pump(pipe: IO[bytes], sink: Sink) -> None:
-        nonlocal last_output_at, delivering
-        async for text in _read(pipe):
-            delivering += 1  # time spent in a slow sink does not count as idle
-            if text:
-                await sink(text)
-            delivering -= 1
+        nonlocal last_output_at
+        decoder, is_open = codecs.getincrementaldecoder("utf-8")("replace"), True
+        while is_open:
+            await until_readable(pipe.fileno())
+            is_open = bool(chunk := os.read(pipe.fileno(), CHUNK_BYTES))
+            if text := decoder.decode(chunk, final=not is_open):
+                sink(text)
             last_output_at = loop.time()
 
     async with _process_group(argv, cwd, env, stdin, pass_fds, merge=on_stderr is None) as (process, exited):
@@ -72,7 +73,7 @@ async def run_program(
                     future.result()
                 if done:
                     last_output_at = loop.time()
-                elif not delivering and loop.time() >= last_output_at + idle_seconds:
+                elif loop.time() >= last_output_at + idle_seconds:
                     break
         finally:
             await cancel_and_wait(pumps)
@@ -81,14 +82,10 @@ async def run_program(
 
 async def can_set_up() -> bool:
     """Returns whether the worker can write a temporary file and start a program, by trying both."""
-
-    async def ignore(_: str) -> None:
-        pass
-
     try:
         argv, stdin = ["/bin/sh", "-c", ":"], bytes(MAX_PROMPT_BYTES)
-        await run_program(argv, cwd=Path("/"), env={}, stdin=stdin, on_stdout=ignore, idle_seconds=0)
-    except (environment.SetupError, OSError):
+        await run_program(argv, cwd=Path("/"), env={}, stdin=stdin, on_stdout=lambda _: None, idle_seconds=0)
+    except (scratch.SetupError, TaskFailedError):
         return False
     return True
 
@@ -108,7 +105,7 @@ async def _process_group(
     pipe, null = subprocess.PIPE, subprocess.DEVNULL
     with contextlib.ExitStack() as exits:
         # The input is a file, since a pipe would block if the program never read it.
-        with environment.setting_up(), tempfile.TemporaryFile(dir=environment.folder) as given:
+        with _starting(argv[0]), tempfile.TemporaryFile(dir=scratch.folder) as given:
             given.write(stdin)
             given.seek(0)
             guard = start(["/bin/sh", "-c", _GUARD], stdin=pipe, stdout=null, stderr=null, env={"PATH": os.defpath})
@@ -133,6 +130,15 @@ async def _process_group(
             await asyncio.wait([exited])
 
 
+@contextlib.contextmanager
+def _starting(program: str) -> Iterator[None]:
+    try:
+        with scratch.setting_up():
+            yield
+    except OSError as error:
+        raise TaskFailedError.built_in(f"cannot start {program!r}: {error.strerror}", "command") from None
+
+
 def _exit_of(process: subprocess.Popen[bytes]) -> asyncio.Future[Any]:
     """Waits for the process on a new thread, so that long-running programs do not fill the loop's shared pool."""
     pool = ThreadPoolExecutor(1, "program")
@@ -144,19 +150,3 @@ def _exit_of(process: subprocess.Popen[bytes]) -> asyncio.Future[Any]:
 def _signal_group(group: int, number: signal.Signals) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)
-
-
-async def _read(pipe: IO[bytes]) -> AsyncIterator[str]:
-    loop, readable = asyncio.get_running_loop(), asyncio.Event()
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    while True:
-        readable.clear()
-        loop.add_reader(pipe.fileno(), readable.set)
-        try:
-            await readable.wait()
-        finally:
-            loop.remove_reader(pipe.fileno())
-        chunk = os.read(pipe.fileno(), CHUNK_BYTES)
-        yield decoder.decode(chunk, final=not chunk)
-        if not chunk:
-            return

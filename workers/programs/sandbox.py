@@ -20,8 +20,8 @@ from urllib.parse import urlsplit
 
 from dispatcher.config.role import SandboxConfig
 from dispatcher.support import paths
-from dispatcher.support.waits import cancel_and_wait
-from workers.programs import environment
+from dispatcher.support.waits import cancel_and_wait, until_readable
+from workers.programs import environment, scratch
 from workers.programs.program import CHUNK_BYTES, run_program
 
 WORK, HOME, TMP, INPUTS, USAGE = (Path("/task", name) for name in ("work", "home", "tmp", "inputs", "usage.jsonl"))
@@ -67,12 +67,11 @@ _PYTHON = os.path.realpath(sys.executable)
 
 
 class Sandbox:
-    """One attempt's folders, and the walls around each program that it runs. Call `remove` at the end."""
+    """Makes one attempt's folders, and runs each of its programs under bubblewrap. Call `remove` at the end."""
 
     def __init__(self, config: SandboxConfig, role_folder: Path, workspace: Path) -> None:
-        with environment.setting_up():
-            self._scratch = tempfile.TemporaryDirectory("", "sandbox-", environment.folder, ignore_cleanup_errors=True)
-            self._folder = Path(self._scratch.name).resolve()
+        self._folder = scratch.make_folder("sandbox")
+        with scratch.as_setup_error():
             self.root, self.home, self.tmp = (self._folder / each.name for each in (WORK, HOME, TMP))
             for folder in (self.root, self.home, self.tmp):
                 folder.mkdir()
@@ -81,9 +80,9 @@ class Sandbox:
         self.inputs: Path | None = None
         self.usage_file: Path | None = None  # it is mounted alone, so that the task cannot put a link in its place
         self.readable = [Path(os.path.abspath(role_folder / os.path.expanduser(each))) for each in config.read]
-        self.borrowed: Path | None = None  # a folder of the user's; while it is the root, it is read-only
+        self.is_read_only = False  # `root` is a folder of the user's
         self._config = config
-        # No part of these is shown, unless it is an installed program or the role names it.
+        # These folders are hidden, apart from the installed programs in them and the paths that the role names.
         private = (os.path.expanduser("~"), role_folder, workspace, tempfile.gettempdir())
         self._private = tuple(Path(os.path.realpath(each)) for each in private)
 
@@ -105,13 +104,12 @@ class Sandbox:
         network: bool = False,
         **streams: Any,
     ) -> int:
-        """Does `run_program` inside, with `env` added to the few variables that every program gets.
+        """Calls `run_program` in the sandbox, with `env` added to the few variables that every program gets.
 
         `gateway` is the URL and the key of the gateway, if the program may call it.
         """
         network = network or self._config.network == "all"
-        walls = await asyncio.to_thread(self._walls, argv, network)
-        command = [shutil.which("bwrap") or "bwrap", *walls, "--chdir", self.inside(cwd), "--"]
+        command = await asyncio.to_thread(self._bwrap, argv, network, "--chdir", self.inside(cwd))
         given = environment.through_gateway(self._variables(network), *gateway) if gateway else self._variables(network)
         options: dict[str, Any] = {"cwd": Path("/"), "env": {**given, **env}, **streams}
         if network or not gateway:
@@ -121,16 +119,15 @@ class Sandbox:
             listen = [_PYTHON, "-I", "-S", "-c", _LISTEN, str(channel), str(port)]
             return await run_program([*command, *listen, *argv], pass_fds=[channel], **options)
 
-    def around(self, folder: Path) -> list[str]:
+    def git_prefix(self, folder: Path) -> list[str]:
         """Returns the start of a git command that sees only what the task sees, and a `folder` of the worker's.
 
         The worker reads the task's files this way, so that no link can lead it out.
         """
-        walls = self._walls(["git"], network=False, more=["--bind", folder, folder])
-        return [shutil.which("bwrap") or "bwrap", *walls, "--"]
+        return self._bwrap(["git"], False, "--bind", folder, folder)
 
     async def remove(self) -> None:
-        await asyncio.to_thread(self._scratch.cleanup)
+        await scratch.remove_folder(self._folder)
 
     def _variables(self, network: bool) -> dict[str, str]:
         names = [*_VARIABLES, *self._config.env]
@@ -139,8 +136,8 @@ class Sandbox:
         given = {name: os.environ[name] for name in names if name in os.environ}
         return given | {"HOME": str(HOME), "TMPDIR": str(TMP), "USER": "task"}
 
-    def _walls(self, argv: Sequence[str], network: bool, more: Sequence[object] = ()) -> list[str]:
-        """Returns bubblewrap's options.
+    def _bwrap(self, argv: Sequence[str], network: bool, *more: object) -> list[str]:
+        """Returns the bubblewrap command to put before `argv`, with `more` among its options.
 
         Nothing is mounted within the task's own folders, where a link that an earlier program left could redirect
         the mount. For that reason /tmp is new for each program.
@@ -167,12 +164,12 @@ class Sandbox:
         options += ["--bind", self.home, HOME, "--bind", self.tmp, TMP, *more]
         options += ["--bind", self.usage_file, USAGE] if self.usage_file else []
         options += ["--ro-bind", self.inputs, INPUTS] if self.inputs else []
-        options += ["--ro-bind" if self.root == self.borrowed else "--bind", self.root, WORK]
-        if self.root == self.borrowed:
+        options += ["--ro-bind" if self.is_read_only else "--bind", self.root, WORK]
+        if self.is_read_only:
             for path in paths.secrets_in(self.root):
                 inner = self.inside(path)
                 options += ["--tmpfs", inner] if path.is_dir() else ["--ro-bind", os.devnull, inner]
-        return [*map(str, options), "--remount-ro", "/"]
+        return [shutil.which("bwrap") or "bwrap", *map(str, options), "--remount-ro", "/", "--"]
 
 
 def _read_only(shown: Iterable[Path]) -> list[object]:
@@ -185,7 +182,7 @@ def _is_system(path: Path) -> bool:
 
 @cache
 def _installed(search_path: str, private: tuple[Path, ...]) -> frozenset[Path]:
-    """Returns what the programs on PATH need. Many, such as a virtual environment's, are in the home folder."""
+    """Returns the paths that the programs on PATH need. A virtual environment's, say, can be in the home folder."""
     found = set(_needs(Path(_PYTHON), private))
     for folder in map(Path, filter(os.path.isabs, search_path.split(os.pathsep))):
         if folder not in _PACKAGED and not _holds_private(folder, private):
@@ -226,6 +223,7 @@ def _installation(folder: Path, private: tuple[Path, ...]) -> Iterator[Path]:
 
 
 def _unless_shown(found: Iterable[Path], private: tuple[Path, ...]) -> Iterator[Path]:
+    """Yields the paths that exist and need a mount of their own, since the system's folders do not show them."""
     for path in filter(os.path.exists, found):
         if not _is_system(path) or any(_is_system(each) and path.is_relative_to(each) for each in private):
             yield path
@@ -241,12 +239,7 @@ async def _forwarding(port: int) -> AsyncIterator[int]:
     loop, room = asyncio.get_running_loop(), asyncio.Semaphore(_MAX_CONNECTIONS)
 
     async def serve() -> None:
-        sent = asyncio.Event()
-        loop.add_reader(ours.fileno(), sent.set)
-        try:
-            await sent.wait()
-        finally:
-            loop.remove_reader(ours.fileno())
+        await until_readable(ours.fileno())
         with socket.socket(fileno=socket.recv_fds(ours, 1, 1)[1][0]) as listener:
             listener.setblocking(False)
             async with asyncio.TaskGroup() as connections:
@@ -288,17 +281,13 @@ async def sandbox_problem(role_folder: Path) -> str | None:
     if not shutil.which("bwrap"):
         return f"a sandbox needs bubblewrap: install it, as with `apt install bubblewrap`, {otherwise}"
     said: list[str] = []
-
-    async def collect(text: str) -> None:
-        said.append(text)
-
     sandbox = Sandbox(SandboxConfig(), role_folder, role_folder)
     try:
-        argv, gateway = ["/bin/sh", "-c", ":"], ("http://127.0.0.1:1024", "")  # the port is opened, but never called
-        status = await sandbox.run(argv, cwd=sandbox.root, env={}, gateway=gateway, on_stdout=collect, idle_seconds=1)
+        argv, unused = ["/bin/sh", "-c", ":"], ("http://127.0.0.1:1024", "")  # the port is opened, but never called
+        code = await sandbox.run(argv, cwd=sandbox.root, env={}, gateway=unused, on_stdout=said.append, idle_seconds=1)
     finally:
         await sandbox.remove()
-    if not status:
+    if not code:
         return None
     advice = "allow it to make user namespaces (the manual's Coding agents has the steps for Ubuntu and Docker)"
     return f"bubblewrap cannot make a sandbox here ({' '.join(''.join(said).split())[:200]}): {advice}, {otherwise}"

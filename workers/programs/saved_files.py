@@ -34,7 +34,7 @@ class Change(NamedTuple):
 
 
 class SavedFiles:
-    """Knows what the history has of the files in `home`. The methods block, so call them in a thread."""
+    """Tracks which blocks of the files in `home` are saved. The methods block, so call them in a thread."""
 
     def __init__(self, home: Path, globs: Sequence[str]) -> None:
         self._home = home

@@ -363,7 +363,7 @@ class Providers:
             key = model_key(key)
         except ValueError as error:
             raise InvalidInputError(f"the request's `model` {error}") from None
-        return self._reachable(key)
+        return self.reachable(key)
 
     def vendors(self, own_key: str) -> list[Vendor]:
         """Returns the vendors whose protocols the worker has an API key or a baseUrl for."""
@@ -374,10 +374,10 @@ class Providers:
             # A task that names no model has the key "default". Finding that unreachable would load pydantic-ai.
             if vendor_of(key) == vendor and key != DEFAULT_MODEL:
                 with suppress(ConfigError):
-                    return self._reachable(key)
+                    return self.reachable(key)
         return None
 
-    def _reachable(self, key: str) -> Provider:
+    def reachable(self, key: str) -> Provider:
         provider = self.get(key)
         _ = provider.auth_headers  # raises ConfigError if it has no address or lacks its API key
         return provider

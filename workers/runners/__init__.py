@@ -12,6 +12,7 @@ from workers.attempt.host import Host
 
 if TYPE_CHECKING:
     from workers.runners.agent import Runner as AgentRunner
+    from workers.runners.program import Runner as ProgramRunner
 
 
 class Runner(Protocol):
@@ -20,8 +21,6 @@ class Runner(Protocol):
 
     async def run(self, attempt: Attempt) -> str:
         """Returns the whole output. It is cancelled when the task is stopped."""
-
-    async def close(self) -> None: ...
 
 
 class Runners:
@@ -40,10 +39,13 @@ class Runners:
                     self._loaded[kind] = module.Runner(self._host)
         return self._loaded[kind]
 
-    async def model_problem(self, key: str) -> str | None:
-        """Returns why this worker's agents cannot call the model, such as a missing API key, or None if they can."""
+    async def model_problem(self, kind: str, key: str) -> str | None:
+        """Returns why this worker's agents or programs cannot call the model, such as a missing API key, or None."""
         try:
-            await cast("AgentRunner", await self.get("agent")).models.load(key)
+            if kind == "program":
+                await cast("ProgramRunner", await self.get(kind)).check_model(key)
+            elif kind == "agent" and key:
+                await cast("AgentRunner", await self.get(kind)).models.load(key)
         except ConfigError as error:
             return str(error)
         return None
@@ -54,5 +56,5 @@ class Runners:
         return agent.models.refused_efforts(self._host.role.planner) if agent else {}
 
     async def close(self) -> None:
-        for runner in self._loaded.values():
-            await runner.close()
+        if agent := self._loaded.get("agent"):
+            await cast("AgentRunner", agent).close()

@@ -75,9 +75,6 @@ class Runner:
             raise BudgetExceededError(message)
         raise TaskFailedError.built_in(message, "items_failed")
 
-    async def close(self) -> None:
-        pass
-
 
 class Driver:
     def __init__(self, attempt: Attempt, feed: StepFeed, watch: Watch) -> None:

@@ -17,7 +17,7 @@ from workers.attempt.attempt import Attempt, ExitStatusError
 from workers.attempt.checks import run_check
 from workers.attempt.host import Host
 from workers.attempt.user_code import locate_program
-from workers.programs import environment
+from workers.programs import environment, scratch
 from workers.programs.program import Sink, describe_exit
 from workers.providers.prices import priced
 
@@ -31,13 +31,12 @@ GATEWAY_URL = "{gateway}"  # in an argument, this stands for the gateway's URL
 class Runner:
     def __init__(self, host: Host) -> None:
         self._folder = host.role.folder.resolve()
-        self._keys = environment.keys(host.role)
 
     async def run(self, attempt: Attempt) -> str:
-        """Runs the command, and again after each failed check, which it is told of after its prompt."""
+        """Runs the command, and again after each failed check. The check's output then follows the prompt."""
         feedback, failed = "", 0
         while True:
-            with environment.setting_up():
+            with scratch.setting_up():
                 await self._run_once(attempt, feedback)
             text = attempt.output.text()
             if not attempt.subagent.check:
@@ -53,18 +52,14 @@ class Runner:
         argv = locate_program(attempt.subagent.command or (), self._folder)
         if attempt.subagent.gateway:
             argv = [each.replace(GATEWAY_URL, attempt.gateway().url) for each in argv]
-
-        async def on_stdout(text: str) -> None:
-            attempt.stream(text)
-
-        with tempfile.TemporaryDirectory(prefix="usage-", dir=environment.folder, ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(prefix="usage-", dir=scratch.folder, ignore_cleanup_errors=True) as folder:
             usage = UsageFile(attempt, Path(folder, "usage.jsonl"))
             if attempt.sandbox:
                 attempt.sandbox.usage_file = usage.path
             env = {"DISPATCH_USAGE_FILE": attempt.as_seen(usage.path)}
             sampling = asyncio.create_task(usage.follow())
             try:
-                await run_command(attempt, argv, stdin, on_stdout, keys=self._keys, env=env)
+                await run_command(attempt, argv, stdin, attempt.stream, env=env)
             finally:
                 sampling.cancel()
                 if attempt.sandbox:
@@ -73,9 +68,6 @@ class Runner:
         if usage.fault:
             raise TaskFailedError.built_in(usage.fault, "usage_file")
 
-    async def close(self) -> None:
-        pass
-
 
 async def run_command(
     attempt: Attempt,
@@ -83,22 +75,21 @@ async def run_command(
     stdin: str,
     on_stdout: Sink,
     *,
-    keys: list[str],
     env: Mapping[str, str],
     own_failure: Callable[[], str | None] = lambda: None,
 ) -> None:
-    """Runs an agent's program to its end. Raises ExitStatusError, with `keys` hidden in it, if the program fails.
+    """Runs an agent's program to its end. Raises ExitStatusError, with secrets hidden in it, if the program fails.
 
     `own_failure` returns what the program has said of a failure on stdout, which counts even if it exits with 0.
     """
-    stderr, keys = "", [*keys, attempt.caller.key] if attempt.caller else keys
+    stderr, keys = "", environment.keys(attempt.host.role) + ([attempt.caller.key] if attempt.caller else [])
 
     def hidden(text: str) -> str:
         for key in keys:
             text = text.replace(key, "[hidden]")
         return text
 
-    async def on_stderr(text: str) -> None:
+    def on_stderr(text: str) -> None:
         nonlocal stderr
         stderr = hidden(stderr + text)[-STDERR_CHARS:]
         attempt.progress.note(stderr)
@@ -111,17 +102,17 @@ async def run_command(
         "DISPATCH_SCHEMA": attempt.schema or "",
         **env,
     }
-    try:
-        status = await attempt.run_program(
-            argv, env=env, gateway=True, stdin=stdin.encode(), on_stdout=on_stdout, on_stderr=on_stderr
-        )
-    except OSError as error:
-        raise TaskFailedError.built_in(f"cannot start {argv[0]!r}: {error.strerror}", "command") from None
+    status = await attempt.run_program(
+        argv, env=env, gateway=True, stdin=stdin.encode(errors="replace"), on_stdout=on_stdout, on_stderr=on_stderr
+    )
     failure = own_failure()
     if status or failure is not None:
-        cause = attempt.caller.last_failure if attempt.caller else None
-        how, after = describe_exit(status) if status else "failed", f" after {cause}" if cause else ""
         said = hidden(failure or "")[:STDERR_CHARS].strip() or stderr.strip()
+        cause = (attempt.caller and attempt.caller.last_failure) or ""
+        kind, _, detail = cause.partition(": ")
+        if detail in said:  # the program has quoted the gateway's error
+            cause = kind
+        how, after = describe_exit(status) if status else "failed", f" after {cause}" if cause else ""
         raise ExitStatusError(f"{Path(argv[0]).name} {how}{after}{f': {said}' if said else ''}")
 
 
@@ -185,7 +176,7 @@ class UsageFile:
 
 
 class _GatewayCharges:
-    """The gateway's charges that no line has matched yet. They keep a call that is reported too from costing twice."""
+    """Matches the usage file's lines to the gateway's charges, so that a call which both report is charged once."""
 
     def __init__(self, charged: list[tuple[Spend, int]]) -> None:
         self._charged = charged  # the gateway appends each call's charge

@@ -46,7 +46,7 @@ class Runner:
         ]
         for subagent in host.subagents:
             if subagent.handler:
-                handler = load_handler(subagent.handler, host.role.folder)
+                handler = load_handler(subagent.handler, role.folder)
                 with host.preparing(subagent):
                     parameters = Parameters(handler, subagent.handler)
                     function = HookedFunction(handler, *hooks) if any(hooks) else Function(handler)
@@ -55,7 +55,6 @@ class Runner:
 
     async def run(self, attempt: Attempt) -> str:
         subagent = attempt.subagent
-        attempt.host.refuse_if_unusable(subagent)
         function, parameters = self._handlers[subagent.id]
         payload = attempt.job.payload
         exact = payload.get("exact")
@@ -79,9 +78,6 @@ class Runner:
                 attempt.schema = None  # it is met. A mask need not have its secret's type or length
             return result.masked
         return result.text
-
-    async def close(self) -> None:
-        pass
 
 
 class Parameters:

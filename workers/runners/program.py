@@ -10,10 +10,9 @@ import asyncio
 import hashlib
 import json
 import re
-import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +26,10 @@ from dispatcher.support.waits import first_of
 from workers.attempt.attempt import Attempt
 from workers.attempt.checks import run_check
 from workers.attempt.host import Host
-from workers.programs import environment
+from workers.programs import scratch
 from workers.programs.adapters import ADAPTERS, INSTRUCTIONS, Launch, Report
 from workers.programs.saved_files import Files, SavedFiles
+from workers.providers.provider import Providers
 from workers.runners.command import run_command
 
 log = structlog.get_logger()
@@ -43,42 +43,38 @@ _POLL_SECONDS = 0.02
 
 class Runner:
     def __init__(self, host: Host) -> None:
-        self._keys = environment.keys(host.role)
+        self._providers = Providers(host.role.models)
         for subagent in host.subagents:
             if subagent.program and (why := ADAPTERS[subagent.program].why_missing()):
                 host.unusable[subagent.id] = why
 
     async def run(self, attempt: Attempt) -> str:
-        attempt.host.refuse_if_unusable(attempt.subagent)
-        with environment.setting_up(), ExitStack() as exits:
-            if attempt.sandbox:
-                home = attempt.sandbox.home
-            else:
-                folder = tempfile.TemporaryDirectory(prefix="home-", dir=environment.folder, ignore_cleanup_errors=True)
-                home = Path(exits.enter_context(folder))
-            return await Conversation(attempt, home, self._keys).answer()
+        await self.check_model(attempt.subagent.model)
+        with scratch.setting_up():
+            async with nullcontext(attempt.sandbox.home) if attempt.sandbox else scratch.new_folder("home") as home:
+                return await Conversation(attempt, home).answer()
 
-    async def close(self) -> None:
-        pass
+    async def check_model(self, key: str) -> None:
+        """Raises ConfigError if the gateway would refuse every call on the model, as for want of its API key."""
+        await asyncio.to_thread(self._providers.reachable, key)  # it may load an SDK
 
 
 class Conversation:
-    """One task's part of a program's conversation. Each turn is one run of the program."""
+    """Conducts one task's part of a program's conversation. Each turn is one run of the program."""
 
-    def __init__(self, attempt: Attempt, home: Path, keys: list[str]) -> None:
+    def __init__(self, attempt: Attempt, home: Path) -> None:
         self._attempt = attempt
         self._home = home
-        self._keys = keys
         self._adapter = ADAPTERS[str(attempt.subagent.program)]
         self._files = SavedFiles(home, self._adapter.files)
         self._report = Report()
-        self._answer: str | None = None  # the final message, unless a turn is under way
+        self._answer: str | None = None  # the final message; None while a turn is under way
         self._failed_checks = 0
 
     async def answer(self) -> str:
         """Takes turns until the program has answered, no message is unread, and the answer has passed its checks."""
         attempt, repairs = self._attempt, 0
-        prompt = await self._restore()
+        to_say = await self._restore()
         while True:
             messages = (await attempt.mailbox.peek()).messages
             if self._answer is not None and not messages:
@@ -88,18 +84,19 @@ class Conversation:
                 if attempt.schema and (problem := await asyncio.to_thread(mismatch, attempt.schema, result)):
                     if (repairs := repairs + 1) > _SCHEMA_REPAIRS:
                         raise TaskFailedError.built_in(f"the result does not fit the schema: {problem}", "schema")
-                    prompt = f"That answer cannot be used: {problem}\n{_IN_JSON.format(attempt.schema)}"
+                    to_say.append(f"That answer cannot be used: {problem}\n{_IN_JSON.format(attempt.schema)}")
                 elif feedback := await run_check(attempt, result, self._failed_checks):
-                    prompt, self._failed_checks = feedback, self._failed_checks + 1
+                    to_say.append(feedback)
+                    self._failed_checks += 1
                 elif not (messages := (await attempt.mailbox.peek()).messages):  # one may have come during the check
                     return self._answer
             for text in messages:
                 attempt.transcript.message(text)
             attempt.mailbox.messages_taken += len(messages)
-            await self._take_turn("\n\n".join(filter(None, [prompt, *messages])))
-            prompt = ""
+            await self._take_turn("\n\n".join(filter(None, [*to_say, *messages])))
+            to_say = []
 
-    async def _restore(self) -> str:
+    async def _restore(self) -> list[str]:
         """Puts the saved conversation in the program's home, and returns what to tell the program first."""
         attempt, task = self._attempt, self._attempt.task
         entries = await attempt.history() if attempt.checkpoint or task.session != task.id else []
@@ -119,7 +116,7 @@ class Conversation:
                 self._failed_checks = -1
             parts = [note["prompt"] or (_GO_ON if self._answer is None else "")]
         else:
-            parts = [note.get("prompt"), attempt.prompt if attempt.prompt.strip() else "[An empty message.]"]
+            parts = [note.get("prompt", ""), attempt.prompt if attempt.prompt.strip() else "[An empty message.]"]
             parts.append(_IN_JSON.format(attempt.schema) if attempt.schema else "")
         if note.get("id") and note["folder"] != (folder := attempt.as_seen(attempt.workdir)):
             if self._adapter.move:
@@ -127,7 +124,7 @@ class Conversation:
             parts.append(f"Your working folder has moved from {note['folder']} to {folder}.")
         if attempt.inputs_folder:
             parts.append(f"The attached files are in {attempt.as_seen(attempt.inputs_folder)}.")
-        return "\n\n".join(filter(None, parts))
+        return parts
 
     async def _take_turn(self, prompt: str) -> None:
         """Runs the program until it has answered, or until a message comes, which the next turn then gives it."""
@@ -172,7 +169,7 @@ class Conversation:
         line: list[str] = []
         chars = 0
 
-        async def on_stdout(text: str) -> None:
+        def on_stdout(text: str) -> None:
             """Reads the events. The gateway has already shown the model's text and its tool calls."""
             nonlocal chars
             attempt.progress.note()
@@ -186,12 +183,12 @@ class Conversation:
                     line.append(piece)
 
         def failure() -> str | None:
-            return report.error or ("" if report.answer is None else None)  # with no words of its own, stderr has them
+            return report.error or ("" if report.answer is None else None)  # for "", the error quotes stderr
 
         argv = [self._adapter.executable, *args]
         if prompt.lstrip().startswith("/"):  # Claude Code would run it as one of its own commands, such as /clear
             prompt = f"Message:\n{prompt}"
-        await run_command(attempt, argv, prompt, on_stdout, keys=self._keys, env=env, own_failure=failure)
+        await run_command(attempt, argv, prompt, on_stdout, env=env, own_failure=failure)
         self._answer = report.answer
 
     async def _save_steps(self, calls: asyncio.Queue[tuple[dict[str, Any], asyncio.Event]]) -> None:
@@ -227,7 +224,7 @@ class Conversation:
         return files
 
     async def _save(self, files: Files, prompt: str = "") -> None:
-        """Saves the conversation and the checkout as one. `prompt` is what the files do not have yet."""
+        """Saves the conversation and the checkout atomically. `prompt` is the turn's, if the files lack it so far."""
         attempt, task = self._attempt, self._attempt.task
         if spent := attempt.gateway().spent:  # the budget may have cut the last answer off, so a retry must ask again
             raise BudgetExceededError(spent)

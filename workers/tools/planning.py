@@ -78,7 +78,10 @@ async def session_read(caller: TaskCaller, args: TaskArguments) -> str:
         seen["seconds"] = max(round((task.ended_at or time.time() * 1000) - task.started_at) // 1000, 0)
     for part in (task.activity, task.items, task.error):
         seen |= asdict(part) if part else {}
-    return as_json(seen | {"recent": recent(await caller.attempt.store.attempts.history(task.session), RECENT_LINES)})
+    published = caller.attempt.host.live.config.published.subagents
+    is_program = any(each.id == task.subagent and each.kind == "program" for each in published)
+    entries = [] if is_program else await caller.attempt.store.attempts.history(task.session)  # a program saves files
+    return as_json(seen | {"recent": recent(entries, RECENT_LINES)})
 
 
 def recent(entries: list[str], count: int) -> list[str]:

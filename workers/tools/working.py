@@ -17,11 +17,11 @@ from pathlib import Path, PurePosixPath
 
 from pydantic import Field
 
-from dispatcher.errors import InvalidInputError
+from dispatcher.errors import InvalidInputError, TaskFailedError
 from dispatcher.limits import MAX_INPUT_BYTES, MIB, PAGE_CHARS
 from dispatcher.support import paths
 from dispatcher.tools.tool import Arguments, ToolReply, tool
-from workers.programs import environment
+from workers.programs import scratch
 from workers.programs.program import describe_exit, run_program
 from workers.programs.sandbox import WORK, Sandbox
 from workers.providers.tokens import as_file
@@ -55,11 +55,13 @@ class ToolWorkspace:
 
     def outside(self, path: str) -> str:
         """Turns a path that a sandboxed command has printed, such as /task/work/a.py, into one that the tools take."""
-        return path.removeprefix(f"{WORK}/") if self.sandbox else path
+        if not self.sandbox:
+            return path
+        return "" if path == str(WORK) else path.removeprefix(f"{WORK}/")
 
     def writable(self) -> Path:
         """Returns the working folder, if it may be changed."""
-        if self.sandbox and self.sandbox.root == self.sandbox.borrowed:
+        if self.sandbox and self.sandbox.is_read_only:
             raise InvalidInputError("The working folder is read-only.")
         return self.cwd
 
@@ -82,8 +84,8 @@ class ToolWorkspace:
             return replace(self, cwd=self._kept_folder())
 
     def _kept_folder(self) -> Path:
-        with environment.setting_up():
-            self._kept = self._kept or tempfile.TemporaryDirectory(prefix="dispatch-replies-", dir=environment.folder)
+        with scratch.setting_up():
+            self._kept = self._kept or tempfile.TemporaryDirectory(prefix="dispatch-replies-", dir=scratch.folder)
         return Path(self._kept.name)
 
     def close(self) -> None:
@@ -248,10 +250,6 @@ async def grep(workspace: ToolWorkspace, args: GrepArguments) -> ToolReply:
     files = await asyncio.to_thread(_find, workspace, args.path, args.glob if "/" in args.glob else f"**/{args.glob}")
     job = {**args.model_dump(), "files": files, "max_chars": PAGE_CHARS, "max_bytes": MAX_INPUT_BYTES}
     output: list[str] = []
-
-    async def collect(text: str) -> None:
-        output.append(text)
-
     try:
         async with asyncio.timeout(GREP_SECONDS):
             status = await run_program(
@@ -259,7 +257,7 @@ async def grep(workspace: ToolWorkspace, args: GrepArguments) -> ToolReply:
                 cwd=Path("/"),
                 env={},
                 stdin=json.dumps(job).encode(),
-                on_stdout=collect,
+                on_stdout=output.append,
                 idle_seconds=GREP_SECONDS,
             )
     except TimeoutError:
@@ -300,7 +298,7 @@ async def bash(workspace: ToolWorkspace, args: BashArguments) -> ToolReply:
     output: list[str] = []
     room = MAX_OUTPUT_CHARS
 
-    async def collect(text: str) -> None:
+    def collect(text: str) -> None:
         nonlocal room
         workspace.progress()
         output.append(text[:room])
@@ -317,8 +315,8 @@ async def bash(workspace: ToolWorkspace, args: BashArguments) -> ToolReply:
         fault = f"was stopped after timeout_ms={args.timeout_ms}"
     except InvalidInputError as error:
         fault = str(error)
-    except (OSError, ValueError) as error:
-        fault = f"could not start: {error}"
+    except (TaskFailedError, ValueError) as error:
+        fault = f"did not run: {error}"
     text = "".join(output)
     # Put the failure first, since a long reply is cut at its end.
     return ToolReply(f"[The command {fault}.]\n{text}", is_error=True) if fault else ToolReply(text or "[No output.]")

@@ -75,7 +75,6 @@ class Runner:
         self.models = Models(role.models)
 
     async def run(self, attempt: Attempt) -> str:
-        attempt.host.refuse_if_unusable(attempt.subagent)
         name, model = attempt.subagent.id, await self.models.load(attempt.subagent.model)
         tools = self._tools.get(name, [])
         async with Conversation(attempt, model) as conversation, open_toolbox(attempt, tools) as toolbox:
