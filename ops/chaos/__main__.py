@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import multiprocessing
 import shutil
+import signal
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import uvloop
 
-from ops.chaos.judge import violations
 from ops.chaos.record import Record
 from ops.chaos.run import run
-from ops.chaos.summary import Summary
-
-_SHOWN_A_CHECK = 5
+from ops.chaos.verdict import Verdict
 
 
 def main() -> int:
@@ -32,33 +32,44 @@ def main() -> int:
     parser.add_argument("--tasks", type=_count, default=2000, help="at least so many (default: %(default)s)")
     parser.add_argument("--faults", type=_count, default=30, help="about one a second (default: %(default)s)")
     parser.add_argument("--workers", type=_count, default=4, help="processes (default: %(default)s)")
-    parser.add_argument("--rounds", type=_count, default=1, help="runs of that size, each with the next seed")
+    parser.add_argument("--keep", action="store_true", help="keep the record even if there is no violation")
+    parser.add_argument("--judge", type=Path, metavar="FOLDER", help="only judge the record of an earlier run")
     options = vars(parser.parse_args())
+    keep, earlier = options.pop("keep"), options.pop("judge")
+    if earlier:
+        return _judge(earlier, lambda: False)
 
-    totals, started = Summary(), time.monotonic()
-    rounds, first_seed = options.pop("rounds"), options.pop("seed")
-    try:
-        for seed in range(first_seed, first_seed + rounds):
-            _run_round(seed, options, totals)
-    except (KeyboardInterrupt, asyncio.CancelledError):
-        return 130
-    print(*totals.lines(), f"{totals.violations} violations, in {time.monotonic() - started:.0f} s", sep="\n")
-    return 1 if totals.violations else 0
-
-
-def _run_round(seed: int, options: dict[str, int], totals: Summary) -> None:
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-    print(f"Seed {seed}. The record and the logs are in {folder}, which is kept if there is a violation.", flush=True)
-    uvloop.run(run(folder, seed=seed, **options))
-    entries = Record(folder).read()
-    found = violations(entries)
-    totals.add(entries, len(found))
-    print(f"Seed {seed}: {len(entries['final'])} tasks, {len(entries['fault'])} faults, {len(found)} violations")
-    for check, count in Counter(line.partition(":")[0] for line in found).items():
-        lines = [line[:400] for line in found if line.startswith(check)][:_SHOWN_A_CHECK]
-        print(*lines, *([f"{check}: and {count - len(lines)} more"] if count > len(lines) else []), sep="\n")
-    if not found:
+    print(f"The record and the logs are in {folder}, which is kept unless the run passes.", flush=True)
+    Record(folder).add("began", **options)
+    # The judge has a process to itself, so that its work delays no producer and no proxy.
+    driver = multiprocessing.get_context("fork").Process(target=_drive, args=(folder, options))
+    driver.start()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: driver.terminate())
+    try:
+        status = _judge(folder, driver.is_alive)
+    finally:
+        driver.terminate()
+    if not (status or keep):
         shutil.rmtree(folder)
+    return status
+
+
+def _drive(folder: Path, options: dict[str, int]) -> None:
+    for number in (signal.SIGINT, signal.SIGHUP):  # the judge passes these on, once
+        signal.signal(number, lambda *_: None)
+    with suppress(asyncio.CancelledError):
+        uvloop.run(run(folder, **options))
+
+
+def _judge(folder: Path, is_running: Callable[[], bool]) -> int:
+    started, verdict = time.monotonic(), Verdict(lambda line: print(line, flush=True))
+    for entry in Record(folder).follow(is_running):
+        verdict.read(entry)
+    verdict.conclude()
+    print(f"{len(verdict.violations)} violations, in {time.monotonic() - started:.0f} s")
+    return 1 if verdict.violations else 0
 
 
 def _count(text: str) -> int:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from dispatcher import Dispatcher
 from ops.chaos.load import Load
-from ops.chaos.models import KEYS
+from ops.chaos.models import TROUBLED
 from ops.chaos.orders import SETTINGS
 from ops.chaos.proxy import Loss, Proxy
 from ops.chaos.record import Record
@@ -24,6 +24,7 @@ from ops.chaos.servers import Servers
 from ops.chaos.stage import START_SECONDS, Service, Stage
 
 _MEAN_GAP_SECONDS = 1.0
+_MOST_AHEAD = 40  # the faults wait for a load that has fallen so many of them behind
 
 
 class Fault(NamedTuple):
@@ -34,6 +35,7 @@ class Fault(NamedTuple):
 
 class Faults:
     def __init__(self, stage: Stage, client: Dispatcher, load: Load, record: Record, seed: int) -> None:
+        self.struck = 0
         self._client = client
         self._load = load
         self._stage = stage
@@ -45,8 +47,11 @@ class Faults:
     async def inject(self, count: int) -> None:
         """The seed fixes each fault, its victim and its length, though not what the victim is doing just then."""
         async with asyncio.TaskGroup() as group:
-            for fault in itertools.islice(self._plan(), count):
+            for number, fault in enumerate(itertools.islice(self._plan(), count), 1):
+                self._load.due = min((number + _MOST_AHEAD / 8) / count, 1)
                 await asyncio.sleep(self._random.uniform(0, 2 * _MEAN_GAP_SECONDS))
+                while self._load.ended / self._load.tasks < (number - _MOST_AHEAD) / count:
+                    await asyncio.sleep(0.1)
                 group.create_task(self._suffer(fault))
 
     async def _suffer(self, fault: Fault) -> None:
@@ -55,6 +60,7 @@ class Faults:
                 async with asyncio.timeout(START_SECONDS):
                     await fault.victim.ready.wait()
             self._record.add("fault", name=fault.name, victim=getattr(fault.victim, "name", None))
+            self.struck += 1
             await fault.strike(fault.victim)
 
     def _plan(self) -> Iterator[Fault]:
@@ -71,9 +77,18 @@ class Faults:
             return partial(_lose, what, seconds, rng.random() < 0.75)
 
         def provider(name: str, trouble: str, least: float, most: float) -> Fault:
-            return Fault(name, rng.choice([*KEYS]), partial(self._trouble, trouble, rng.uniform(least, most)))
+            return Fault(name, rng.choice(TROUBLED), partial(self._trouble, trouble, rng.uniform(least, most)))
 
-        for crash in itertools.cycle(["exit", "signal", "block"]):
+        def failover(loses_writes: bool) -> Fault:
+            if not stage.servers.has_sentinel:
+                return provider("take a model down", "outage", 0.2, 2)
+            if loses_writes:
+                return Fault(
+                    "fail Redis over and lose writes", stage.servers, partial(self._lose_writes, leases(0.05, 0.5))
+                )
+            return Fault("fail Redis over", stage.servers, self._fail_over)
+
+        for number, crash in enumerate(itertools.cycle(["exit", "signal", "block"])):
             deck = [
                 Fault("kill a worker", worker(), partial(_signal, signal.SIGKILL)),
                 Fault("kill a worker process", worker(), _crash),
@@ -88,9 +103,7 @@ class Faults:
                 Fault("kill the sweeper", stage.sweeper, partial(_signal, signal.SIGKILL)),
                 Fault("kill Redis", stage.servers, partial(self._kill_redis, leases(0, 1.3))),
                 provider("take a model down", "outage", 1, 4),
-                Fault("fail Redis over", stage.servers, self._fail_over)
-                if stage.servers.has_sentinel
-                else provider("take a model down", "outage", 0.2, 2),
+                failover(number % 2 == 0),
                 provider("answer 429", "429", 0.3, 1.5),
                 provider("break streams", "broken", 0.5, 2),
                 provider("brown a model out", "brown-out", 2, 6),
@@ -124,15 +137,23 @@ class Faults:
 
     async def _fail_over(self, servers: Servers) -> None:
         await servers.ready_for_failover()
-        since, stage = time.time(), self._stage
-        await servers.fail_over([stage.producers, *(each.proxy for each in (stage.sweeper, *stage.workers))])
+        since = time.time()
+        await servers.fail_over(self._stage.proxies)
         self._record.add("redis_down", since_ms=since * 1000, until_ms=time.time() * 1000)
+
+    async def _lose_writes(self, seconds: float, servers: Servers) -> None:
+        await servers.ready_for_failover()
+        async with self._turns["pause"]:  # if a resume were lost, the pause would last for ever
+            since, since_ms = time.monotonic(), time.time() * 1000
+            self._record.add("lost", since=since, **await servers.fail_over_behind(self._stage.proxies, seconds))
+            self._record.add("redis_down", since_ms=since_ms, until_ms=time.time() * 1000)
 
     async def _run_crashing_task(self, how: str, _: object) -> None:
         await self._load.crash(how)
 
     async def _trouble(self, trouble: str, seconds: float, model: str) -> None:
         self._stage.models.trouble[model] = trouble
+        self._record.add("trouble", model=model, trouble=trouble)
         await asyncio.sleep(seconds)
         del self._stage.models.trouble[model]
 

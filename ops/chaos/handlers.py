@@ -36,13 +36,15 @@ class Execution:
     def __init__(self, ctx: Any) -> None:
         self.id = secrets.token_hex(8)
         self.order = json.loads(ctx.prompt)
+        self.record = record.about(request=self.order["request"], task=ctx.task_id)
         self._ctx = ctx
-        record.add("started", task=ctx.task_id, execution=self.id, attempt=ctx.attempt, pid=os.getpid())
+        self.record.add("started", execution=self.id, attempt=ctx.attempt, pid=os.getpid())
 
     @contextmanager
     def working(self) -> Iterator[float]:
         span, limits = secrets.token_hex(8), [name.format(parent=self._ctx.parent) for name in self.order["limits"]]
-        record.add("busy", span=span, pid=os.getpid(), limits=[f"task {self._ctx.task_id}", *limits])
+        task = self._ctx.task_id
+        record.add("busy", span=span, task=task, pid=os.getpid(), limits=[f"task {task}", *limits])
         try:
             yield self.order["seconds"]
         finally:
@@ -87,8 +89,7 @@ async def crash(ctx: Any) -> None:
 async def paid(ctx: Any) -> str:
     execution = Execution(ctx)
     async with ctx.spend(cost=CALL_COST):
-        order = execution.order
-        record.add("billed", request=order["request"], tenant=order["tenant"], cost=CALL_COST, day=today())
+        execution.record.add("billed", tenant=execution.order["tenant"], cost=CALL_COST, day=today())
         await execution.work()
     return execution.result()
 
@@ -96,7 +97,7 @@ async def paid(ctx: Any) -> str:
 async def ask(ctx: Any) -> str:
     execution = Execution(ctx)
     await execution.work()
-    record.add("heard", task=ctx.task_id, origin=ctx.origin_id, answer=await ctx.ask("Who are you?"))
+    execution.record.add("heard", origin=ctx.origin_id, answer=await ctx.ask("Who are you?"))
     await execution.work()
     return execution.result()
 
@@ -106,17 +107,17 @@ async def durable(ctx: Any) -> str:
     execution, origin = Execution(ctx), ctx.origin_id
 
     async def step(number: int) -> str:
-        record.add("step_began", origin=origin, number=number, pid=os.getpid())
+        execution.record.add("step_began", origin=origin, number=number, pid=os.getpid())
         await execution.work()
         return secrets.token_hex(8)
 
     for number in range(4):
         if number == 2:
-            record.add("fell_asleep", origin=origin, until=time.monotonic() + execution.order["sleep"])
+            execution.record.add("fell_asleep", origin=origin, until=time.monotonic() + execution.order["sleep"])
             await ctx.sleep(execution.order["sleep"])
-            record.add("woke", origin=origin)
+            execution.record.add("woke", origin=origin)
         result = await ctx.step("work", step, number)
-        record.add("step_finished", origin=origin, number=number, result=result)
+        execution.record.add("step_finished", origin=origin, number=number, result=result)
     return execution.result()
 
 
@@ -132,30 +133,31 @@ async def replayed(ctx: Any) -> str:
                 if not reply.ok:
                     break
                 text = (await reply.json())["content"][0]["text"]
-            record.add("answer", task=ctx.task_id, number=number, text=text)
+            execution.record.add("answer", number=number, text=text)
     return execution.result()
 
 
 async def tree(ctx: Any) -> str:
-    execution = Execution(ctx)
+    execution, since = Execution(ctx), time.monotonic()
     await execution.work()
     children = []
     for place, (subagent, order) in enumerate(execution.order["children"]):
         child = await ctx.dispatch(subagent, order, **options_of(subagent, order))
-        record.add("accepted", task=child.id, subagent=subagent, parent=ctx.task_id, place=place, order=order)
+        execution.record.add("accepted", task=child.id, subagent=subagent, parent=ctx.task_id, place=place, order=order)
         children.append(child)
     for child in children:
         ended = await ctx.wait(child)
-        record.add("ended", task=ended.id, state=ended.state, ended_at=ended.ended_at)
+        execution.record.add("ended", task=ended.id, state=ended.state, ended_at=ended.ended_at)
     # Only agents are shown their children's notices, so this goes round `ctx`.
-    notices = (await ctx._attempt.mailbox.peek()).notices
-    record.add("inbox", parent=ctx.task_id, notices=[[notice.task_id, notice.state] for notice in notices])
+    notices = [[notice.task_id, notice.state] for notice in (await ctx._attempt.mailbox.peek()).notices]
+    execution.record.add("inbox", parent=ctx.task_id, notices=notices, since=since)
     await execution.work()
     return execution.result()
 
 
 async def told(ctx: Any, task: Task) -> None:
-    record.add("told", report=ctx.task_id, task=task.id, state=task.state, ended_at=task.ended_at, tenant=ctx.tenant)
+    end = {"task": task.id, "state": task.state, "ended_at": task.ended_at}
+    record.add("told", request=task.request, report=ctx.task_id, tenant=ctx.tenant, **end)
 
 
 async def tick(ctx: Any) -> None:
@@ -171,6 +173,6 @@ async def look_up(ctx: Any, step: int) -> str:
 
 async def refund(ctx: Any, step: int) -> str:
     """Pays an order back."""
-    record.add("refunded", task=ctx.task_id, step=step)
+    record.add("refunded", request=json.loads(ctx.prompt)["request"], task=ctx.task_id, step=step)
     await asyncio.sleep(0.1)
     return f"refunded at step {step}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from itertools import pairwise
 
@@ -11,39 +12,23 @@ from ops.chaos.limits import (
     budgets_hold,
     calls_are_charged,
     daily_limits_hold,
-    limits_hold,
+    quota_is_found,
     shares_are_fair,
+    sums_agree,
     was_frozen,
 )
-from ops.chaos.orders import CALLERS, result_of
-from ops.chaos.record import Entries, grouped, latest
+from ops.chaos.orders import CALLERS, EDITS, MAPPERS, result_of
+from ops.chaos.record import Entries, Entry, grouped, latest
 
 # What the manual promises a call before its task fails.
 _TRIES_OF_A_CALL = {"provider_unavailable": 7, "rate_limited": 21}
 _RECONNECT_MS = 2000  # after Redis is back
+_LATE_MS = 40_000  # a wait that has missed its signal looks again after a minute
+
+Check = Callable[[Entries], Iterator[str]]
 
 
-def violations(entries: Entries) -> list[str]:
-    checks: list[Callable[[Entries], Iterator[str]]] = [
-        one_end,
-        right_end,
-        one_result,
-        one_notice,
-        children_once,
-        steps_once,
-        answers_replayed,
-        starts_wait,
-        people_decide,
-        keys_hold,
-        ends_reported_once,
-        times_fired_once,
-        limits_hold,
-        shares_are_fair,
-        budgets_hold,
-        daily_limits_hold,
-        calls_are_charged,
-        nothing_left,
-    ]
+def run_checks(checks: Iterable[Check], entries: Entries) -> list[str]:
     return [f"{check.__name__}: {line}" for check in checks for line in check(entries)]
 
 
@@ -65,6 +50,8 @@ def one_end(entries: Entries) -> Iterator[str]:
             yield f"{task} is still {final[task]['state']}"
         elif len(ends := {(end["state"], end["ended_at"]) for end in [final[task], *seen[task]]}) > 1:
             yield f"{task} has {len(ends)} ends: {sorted(ends)}"
+    for end in (end for end in entries["ended"] if end.get("late_ms", 0) > _LATE_MS):
+        yield f"a wait returned {end['late_ms']} ms after {end['task']} had ended"
 
 
 def right_end(entries: Entries) -> Iterator[str]:
@@ -74,15 +61,16 @@ def right_end(entries: Entries) -> Iterator[str]:
     calls, (settings,) = grouped(entries["call"], "name"), entries["settings"]
     failed_parents = {accepted[task].get("parent") for task, end in final.items() if end["state"] != "completed"}
     replacing = {each["order"]["key"] for each in entries["accepted"] if each["order"].get("on_conflict") == "replace"}
-    has_lost_calls = any(call["outcome"] == "failed" for call in entries["call"])
     for task, end in final.items():
+        if accepted[task]["subagent"] in (*MAPPERS, "page"):  # `rows_once` judges what comes of these
+            continue
         order, sync = accepted[task]["order"], accepted[task].get("sync")
         parent = final.get(accepted[task].get("parent", ""))
         outcomes = Counter(call["outcome"] for call in calls.get(order.get("name"), ()))
         was_last_try = end["retries"] + 1 == settings["tries"].get(accepted[task]["subagent"], 1)
         is_to_fail = end["attempts"] <= order.get("failures", 0)
         # In a brown-out, a sync task under a limit fails without a call of its own.
-        gave_up = sync and (end["request"] in budgeted or end["tenant"] in limited) and has_lost_calls
+        gave_up = sync and (end["request"] in budgeted or end["tenant"] in limited) and entries["trouble"]
         reasons = {
             None: not is_to_fail or end["ended_at"] is None,
             "exception": is_to_fail and was_last_try,
@@ -107,21 +95,48 @@ def one_result(entries: Entries) -> Iterator[str]:
     accepted, calls, streams = latest(entries["accepted"]), latest(entries["call"], "execution"), entries["streamed"]
     completed = latest([end for end in entries["final"] if end["state"] == "completed"])
     for task, end in completed.items():
-        if accepted[task]["subagent"] in CALLERS:
-            call, name = calls.get(end["execution"]), accepted[task]["order"]["name"]
-            if not (
-                end["whole"] and call and (call["name"], call["outcome"], call["is_last"]) == (name, "answered", 1)
-            ):
+        subagent, order = accepted[task]["subagent"], accepted[task]["order"]
+        is_whole = end["padding"] == order.get("padding", 0)
+        if subagent in CALLERS:
+            if not (is_whole and _is_answer(calls.get(end["execution"]), order)):
                 yield f"{task} has a result that the model never finished"
-        elif accepted[task]["subagent"] != "batch":
+        elif subagent not in (*MAPPERS, "page", "batch"):
             author = executions.get(end["execution"])
-            if not end["whole"] or not author or author["task"] != task:
+            if not is_whole or not author or author["task"] != task:
                 yield f"{task} has a result that it never gave"
             elif author["attempt"] != (last := max(end["attempts"], *(start["attempt"] for start in starts[task]))):
                 yield f"{task} has the result of attempt {author['attempt']}, which attempt {last} replaced"
     for task, text in ((stream["task"], stream["text"]) for stream in streams if stream["task"] in completed):
         if text != result_of(completed[task]["execution"], accepted[task]["order"]["padding"]):
             yield f"{task} streamed {text!r}, which is not its result"
+
+
+def _is_answer(call: Entry | None, order: Entry) -> bool:
+    return bool(call and (call["name"], call["outcome"], call["is_last"]) == (order["name"], "answered", True))
+
+
+def rows_once(entries: Entries) -> Iterator[str]:
+    """Each row of a `map` has its own answer. Once a provider's batch has answered a row, no other call does."""
+    calls, by_row = latest(entries["call"], "execution"), grouped(entries["call"], "name")
+    for order, result, errors in ((row["order"], row["result"], row["errors"]) for row in entries["row"]):
+        execution = str(result).partition(" ")[0]
+        if result != result_of(execution, order["padding"]) or not _is_answer(calls.get(execution), order):
+            yield f"the row {order['name']} has the result {result!r}: {errors}"
+        paid = [
+            call for call in by_row[order["name"]] if call["outcome"] == "answered" and not call.get("is_forgotten")
+        ]
+        if any(call["batch"] for call in sorted(paid, key=lambda call: call["at"])[:-1]):
+            yield f"the row {order['name']} was billed {len(paid)} times"
+
+
+def edits_once(entries: Entries) -> Iterator[str]:
+    """The patch of a coding agent that completed has each edit once, the one that its check asked for too."""
+    accepted = latest(entries["accepted"])
+    for end in entries["final"]:
+        if accepted[end["task"]]["subagent"] == "coder" and end["state"] == "completed":
+            added = re.findall(r"^\+(\w+)$", end.get("patch", ""), re.MULTILINE)
+            if tuple(added) != EDITS:
+                yield f"{end['task']} has a patch that adds {added}"
 
 
 def one_notice(entries: Entries) -> Iterator[str]:
@@ -252,6 +267,12 @@ def times_fired_once(entries: Entries) -> Iterator[str]:
                 yield f"the time {time} has {times[time]} runs"
 
 
+def no_surprise(entries: Entries) -> Iterator[str]:
+    """No producer was refused what it had every right to, and the provider keeps nothing of a batch."""
+    yield from (entry["what"] for entry in entries["surprise"])
+    yield from (f"the provider still has the batch {entry['batch']}" for entry in entries["kept"])
+
+
 def nothing_left(entries: Entries) -> Iterator[str]:
     """The store is sound and empties itself. No process fell over, and the sweeper had nothing to repair."""
     yield from (entry["problem"] for entry in entries["problem"])
@@ -259,3 +280,26 @@ def nothing_left(entries: Entries) -> Iterator[str]:
     yield from (f"process {e['pid']} exited with {e['status']}" for e in entries["exited"] if e["by_itself"])
     crashed = latest(entries["crashed"], "pid")
     yield from (f"worker process {e['pid']} died: {e['reason']}" for e in entries["died"] if e["pid"] not in crashed)
+
+
+OF_A_REQUEST: list[Check] = [
+    one_end,
+    right_end,
+    one_result,
+    rows_once,
+    edits_once,
+    one_notice,
+    children_once,
+    steps_once,
+    answers_replayed,
+    starts_wait,
+    people_decide,
+    ends_reported_once,
+    budgets_hold,
+    calls_are_charged,
+    no_surprise,
+    nothing_left,
+]
+# Of the whole fleet. What the first find in a part of a run, they would find in all of it.
+SO_FAR: list[Check] = [keys_hold, daily_limits_hold, quota_is_found, nothing_left]
+AT_THE_END: list[Check] = [times_fired_once, shares_are_fair, sums_agree]

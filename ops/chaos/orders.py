@@ -23,14 +23,17 @@ import yaml
 ROLE = Path(__file__).with_name("role.yaml")
 SETTINGS = yaml.safe_load(ROLE.read_text())
 SUBAGENTS = {each["name"]: each for each in SETTINGS["subagents"]}
-CALLERS = ("agent", "program")  # their result is an answer of the provider
-_BILLED = (*CALLERS, "replayed")
+CALLERS = ("agent", "program", "asker", "coder")  # their result is an answer of the provider
+MAPPERS = ("labeller", "sorter")  # their calls go into OpenAI's and Anthropic's batches
+_BILLED = (*CALLERS, *MAPPERS, "replayed")
+EDITS = ("one", "two", "fixed")  # the lines that a coding agent adds to its log, one a step
 RIVALS = {"heavy": 3, "light": 0.5}  # by their weights, the tenants that always have waiters on one model
 SECRET = "only-in-erased-requests"
 STALE_MS = 10_000  # the callers' time-out, which alone ends a silent stream
 
 # A thread cannot be stopped, so it has to be over within the tenth of the lease that a worker has to stop its tasks.
 _LONGEST_SECONDS = {"quick": 0, "work": 0.3, "paid": 0.5, "slow": 0.8, "agent": 0.3, "program": 0.3, "rival": 2}
+_LONGEST_SECONDS |= {"asker": 1}
 _CHILDREN = {
     "work": 10,
     "quick": 6,
@@ -98,10 +101,6 @@ def options_of(subagent: str, order: Order) -> dict[str, Any]:
 def with_secret(order: Order) -> Order:
     children = [(subagent, with_secret(child)) for subagent, child in order.get("children", ())]
     return {"secret": SECRET, **order, "children": children}  # first, since lists show only the start of a prompt
-
-
-def size(order: Order) -> int:
-    return 1 + sum(size(child) for _, child in order.get("children", ()))
 
 
 def result_of(execution: str, padding: int) -> str:

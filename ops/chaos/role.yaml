@@ -26,9 +26,18 @@ subagents:
     model: anthropic/messages
     command: ["{env:CHAOS_PYTHON}", -IS, "{env:CHAOS_PROGRAM}"]
     retry: {attempts: 3, backoffMs: 300}
+  - name: coder
+    program: claude-code  # the tests' stand-in for it
+    model: anthropic/messages
+    repo: repo
+    check: [sh, -c, "grep -q fixed log || { echo the log lacks fixed; exit 1; }"]
+    retry: {attempts: 3, backoffMs: 300}
+  - {name: asker, model: chaos/auto, prompt: Answer., permission: {deny: ["*"]}}
+  - {name: labeller, model: chaos/batched, prompt: Label it., permission: {deny: ["*"]}}
+  - {name: sorter, model: anthropic/sorted, prompt: Sort it., permission: {deny: ["*"]}}
 models:
-  chaos/bulk: {maxConcurrent: 22, maxActivePerParent: 16, maxQueueDepth: 300}
-  chaos/fleet: {maxConcurrent: 40}
+  chaos/bulk: {maxConcurrent: 62, maxActivePerParent: 30, maxQueueDepth: 2000}
+  chaos/fleet: {maxConcurrent: 60}
   chaos/shared: {maxConcurrent: 14, syncReservedSlots: 0, maxActivePerParent: 14}
   chaos/tight: {maxConcurrent: 5, syncReservedSlots: 1}
   chaos/narrow: {maxConcurrent: 10, syncReservedSlots: 1}
@@ -48,6 +57,22 @@ models:
     maxOutputTokens: 2000
     maxConcurrent: 4
     syncReservedSlots: 1
+  chaos/auto:
+    baseUrl: "{env:CHAOS_PROVIDER}"
+    apiKeyEnv: CHAOS_KEY
+    price: {input: 0.1, output: 0.1}
+    maxOutputTokens: 2000
+    maxConcurrent: auto
+    syncReservedSlots: 0
+    maxActivePerParent: 100
+    maxQueueDepth: 300
+  chaos/batched: &batched
+    baseUrl: "{env:CHAOS_PROVIDER}"
+    apiKeyEnv: CHAOS_SHARED_KEY  # a batch is hidden from any other key
+    price: {input: 0.1, output: 4}
+    maxOutputTokens: 2000
+    batch: true
+  anthropic/sorted: *batched
 dispatch:
   maxConcurrent: 20
   syncReservedSlots: 2
@@ -62,3 +87,8 @@ dispatch:
   retryAfterMs: 1000
   backpressureMaxRetries: 1000
   idleDebounceMs: 0
+  # Each request is erased once it has been judged. Retention takes what is left, so Redis does not grow.
+  resultRetentionMs: 180000
+  unreadRetentionMs: 180000
+  sessionRetentionMs: 180000
+  budgetRetentionMs: 180000

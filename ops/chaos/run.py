@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import shutil
 import signal
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from redis import RedisError
+
 from dispatcher import Dispatcher
 from dispatcher.config import FleetConfig
-from dispatcher.errors import NotFoundError
 from ops.chaos.faults import Faults
 from ops.chaos.load import TENANTS, Load
-from ops.chaos.models import KEYS
-from ops.chaos.orders import SECRET, SETTINGS, SUBAGENTS, result_of
-from ops.chaos.record import Entry, Record
+from ops.chaos.models import TROUBLED
+from ops.chaos.orders import SECRET, SETTINGS, SUBAGENTS
+from ops.chaos.record import Record
+from ops.chaos.request import none_live
+from ops.chaos.servers import Servers
 from ops.chaos.stage import START_SECONDS, Stage, set_stage
 from tests.support.invariants import check_invariants, leftovers
 from tests.support.remains import keys_with
 
-# The run is given up when no task has ended for this long. Waits look again after a minute, which would hide a stall.
-_STALL_SECONDS = 45
+_STALL_SECONDS = 45  # for each thing that has to happen once the load is over
 _LASTING_TIMERS = ("merge_unconfirmed", "period_turned", "forget_outage", "forget_erasure")
 _FEW_KEYS = 500  # reading more than these takes too long to repeat
 
@@ -41,21 +44,41 @@ async def run(folder: Path, *, seed: int, tasks: int, faults: int, workers: int)
     record = Record(folder)
     _note_settings(record)
     async with set_stage(folder, workers, seed) as stage, Dispatcher(stage.producers.url, "dispatch") as client:
-        load, since_ms = Load(client, record, seed), time.time() * 1000
-        try:
-            with _noting_errors(record):
-                async with asyncio.TaskGroup() as group:
-                    injecting = group.create_task(Faults(stage, client, load, record, seed).inject(faults))
-                    loading = group.create_task(load.run(lambda: injecting.done() and load.ended >= tasks))
-                    await _watch_for_stall(load, loading)
-        except* Exception as failures:
-            record.add("problem", problem=f"the run broke off: {failures.exceptions!r}")
+        load = Load(client, stage.servers, record, seed, tasks)
+        injector, schedule = Faults(stage, client, load, record, seed), _Schedule(record)
+        await load.prepare()
+
+        async def watch() -> None:
+            for minute in itertools.count(1):
+                before = load.ended
+                await asyncio.sleep(60)
+                await schedule.note_runs(client, stage.servers)
+                stage.models.note_quota()
+                line = f"{minute} min: {load.ended} tasks, {injector.struck} faults, {load.open} requests open"
+                record.add("progress", line=line + _size_of(stage.servers.master.redis))
+                if load.ended == before and load.ended < tasks:
+                    raise TimeoutError("no request ended in a minute")
+
+        with _noting_errors(record):
+            async with asyncio.TaskGroup() as group:
+                watching = group.create_task(watch())
+                await load.run(injector.inject(faults))
+                watching.cancel()
         async with Dispatcher(stage.servers.master.url, "dispatch") as auditor:
-            await _end_the_schedule(stage, auditor, record, since_ms)
+            await schedule.end(stage, auditor)
             await _note_what_is_held(stage.servers.master.redis, record)
-            stage.models.note_calls()
-            await _note_final_state(auditor, record)
+            stage.models.note_quota()
+            stage.models.note_what_is_left()
+            await _note_the_tenants(auditor, record)
             await _note_what_is_left(stage.servers.master.redis, auditor, record)
+    record.add("finished")
+
+
+def _size_of(redis: Any) -> str:
+    with suppress(RedisError):
+        info = redis.info()
+        return f", Redis has {info['used_memory'] >> 20} MiB and a file of {info['aof_current_size'] >> 20} MiB"
+    return ""
 
 
 def _note_settings(record: Record) -> None:
@@ -64,9 +87,9 @@ def _note_settings(record: Record) -> None:
     limits = {"task": 1, "key": 1, "team": general["maxConcurrentMembers"]}
     for model in {each["model"] for each in SUBAGENTS.values()}:
         own = general | SETTINGS["models"].get(model, {})
-        if model in KEYS.values():
+        if model.partition("/")[2] in TROUBLED:
             limits[f"calls {model}"] = own["maxConcurrent"]
-        else:
+        elif "baseUrl" not in own:
             limits[f"slots {model}"] = own["maxConcurrent"]
             limits[f"background {model}"] = own["maxConcurrent"] - own["syncReservedSlots"]
             limits[f"parent {model}"] = own["maxActivePerParent"]
@@ -90,81 +113,43 @@ def _noting_errors(record: Record) -> Iterator[None]:
         logging.root.removeHandler(handler)
 
 
-async def _watch_for_stall(load: Load, loading: asyncio.Task[None]) -> None:
-    while not loading.done():
-        before = load.ended
-        await asyncio.wait([loading], timeout=_STALL_SECONDS)
-        if load.ended == before and not loading.done():
-            raise TimeoutError(f"no task ended in {_STALL_SECONDS} s")
+class _Schedule:
+    """Notes the runs of the role's schedule, before retention takes them."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._since_ms = time.time() * 1000
+        self._noted = set[str]()
+
+    async def note_runs(self, client: Dispatcher, servers: Servers) -> None:
+        for run in await servers.durably(partial(client.tasks, subagent="tick", limit=1000)):
+            if run.ended and run.id not in self._noted:
+                self._noted.add(run.id)
+                times = {"created_at": run.created_at, "ended_at": run.ended_at}
+                self._record.add("run", task=run.id, state=run.state, tenant=None, **times)
+
+    async def end(self, stage: Stage, client: Dispatcher) -> None:
+        """Removes the schedule, and waits for the fleet's own tasks to end."""
+        async with asyncio.timeout(START_SECONDS):
+            for worker in stage.workers:  # one that started later would not agree with the settings
+                await worker.ready.wait()
+        every_ms = SETTINGS["schedules"]["tick"]["everyMs"]
+        self._record.add("schedule", every_ms=every_ms, since_ms=self._since_ms, until_ms=time.time() * 1000)
+        without = (await client.config()).published.model_copy(update={"schedules": {}})
+        await client.update_config(lambda config: FleetConfig(without, config.live))
+        try:
+            await asyncio.wait_for(none_live(client), _STALL_SECONDS)
+        except TimeoutError:
+            self._record.add("problem", problem=f"still live: {await client.tasks(state='live', limit=3)}")
+        await self.note_runs(client, stage.servers)
 
 
-async def _end_the_schedule(stage: Stage, client: Dispatcher, record: Record, since_ms: float) -> None:
-    """Removes it, waits for the fleet's own tasks to end, and notes its runs."""
-    async with asyncio.timeout(START_SECONDS):
-        for worker in stage.workers:  # one that started later would not agree with the settings
-            await worker.ready.wait()
-    record.add(
-        "schedule", every_ms=SETTINGS["schedules"]["tick"]["everyMs"], since_ms=since_ms, until_ms=time.time() * 1000
-    )
-    without = (await client.config()).published.model_copy(update={"schedules": {}})
-    await client.update_config(lambda config: FleetConfig(without, config.live))
-    with suppress(TimeoutError):  # the judge finds what is missing
-        async with asyncio.timeout(_STALL_SECONDS):
-            for subagent in ("tick", "told"):
-                while live := await client.tasks(subagent=subagent, state="live", limit=1):
-                    await client.wait(live[0])
-    for run in await client.tasks(subagent="tick", limit=100_000):
-        record.add("run", task=run.id, state=run.state, created_at=run.created_at, ended_at=run.ended_at, tenant=None)
-
-
-async def _note_final_state(client: Dispatcher, record: Record) -> None:
-    entries = record.read()
-    await _for_each(list({e["task"]: e for e in entries["accepted"]}.values()), partial(_note_task, client, record))
-    await _for_each(entries["request"], partial(_note_request, client, record))
+async def _note_the_tenants(client: Dispatcher, record: Record) -> None:
     for name in TENANTS:
         days = await client.tenant_spend(name)
         cost, unconfirmed = sum(day.cost for day in days), sum(day.unconfirmed for day in days)
         reserved = (await client.tenant(name)).day.reserved
         record.add("tenant_usage", tenant=name, cost=cost, unconfirmed=unconfirmed, reserved=reserved)
-
-
-async def _for_each(entries: Sequence[Entry], note: Callable[[Entry], Awaitable[None]]) -> None:
-    for start in range(0, len(entries), 200):
-        await asyncio.gather(*map(note, entries[start : start + 200]))
-
-
-async def _note_request(client: Dispatcher, record: Record, request: Entry) -> None:
-    async for notice in client.notifications(request["request"], follow=False):  # any that came late, or twice
-        record.add("notice", task=notice.task_id, state=notice.state)
-    usage = await client.usage(request["request"])
-    amounts = {"cost": usage.cost, "unconfirmed": usage.unconfirmed.cost, "reserved": usage.reserved.cost}
-    record.add("usage", request=request["request"], tenant=request["tenant"], **amounts)
-
-
-async def _note_task(client: Dispatcher, record: Record, accepted: Entry) -> None:
-    try:
-        task = await client.get(accepted["task"])
-    except NotFoundError:
-        return
-    text = await client.result(task) if task.state == "completed" and not task.items else ""
-    execution = text.partition(" ")[0]
-    record.add(
-        "final",
-        task=task.id,
-        request=task.request,
-        tenant=task.tenant,
-        model=task.model,
-        state=task.state,
-        code=task.error and task.error.code,
-        message=task.error.message if task.error else task.waiting_on,
-        created_at=task.created_at,
-        started_at=task.started_at,
-        ended_at=task.ended_at,
-        attempts=task.attempts,
-        retries=task.retries,
-        execution=execution,
-        whole=text == result_of(execution, accepted["order"].get("padding", 0)),
-    )
 
 
 async def _note_what_is_held(redis: Any, record: Record) -> None:
@@ -181,16 +166,17 @@ async def _note_what_is_held(redis: Any, record: Record) -> None:
 
 
 async def _note_what_is_left(redis: Any, client: Dispatcher, record: Record) -> None:
+    problems = []
     try:
         await asyncio.to_thread(check_invariants, redis)
     except AssertionError as error:
-        record.add("problem", problem=f"the store is not sound: {traceback.format_exception(error)[-2:]}")
+        problems.append(f"the store is not sound: {traceback.format_exception(error)[-2:]}")
     if remains := await asyncio.to_thread(keys_with, SimpleNamespace(url=client._url, namespace="dispatch"), SECRET):
-        record.add("problem", problem=f"erasure left its secret in {sorted(remains)[:10]}")
-    if record.read()["problem"]:
-        redis.save()
-        shutil.copy(Path(redis.config_get("dir")["dir"], "dump.rdb"), record.folder)
-        return
+        problems.append(f"erasure left its secret in {sorted(remains)[:10]}")
+    for problem in problems:
+        record.add("problem", problem=problem)
+    redis.save()  # for study, should there be a violation
+    shutil.copy(Path(redis.config_get("dir")["dir"], "dump.rdb"), record.folder)
     await client.set_config({f"{kind}RetentionMs": 1 for kind in ("result", "unread", "session", "budget")})
     keys, deadline = redis.dbsize(), time.monotonic() + _STALL_SECONDS
     while time.monotonic() < deadline and (keys > _FEW_KEYS or _left(redis)):

@@ -8,17 +8,20 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ops.chaos.models import Models
-from ops.chaos.orders import CALLERS, ROLE, SUBAGENTS
+from ops.chaos.orders import CALLERS, MAPPERS, ROLE, SUBAGENTS
 from ops.chaos.proxy import Proxy
 from ops.chaos.record import Entry, Record
 from ops.chaos.servers import Servers
-from tests.support.provider import Provider
+from tests.support.programs import install_stand_ins
+from tests.support.repos import commit
 
 START_SECONDS = 120
 _ROOT = Path(__file__).parents[2]
@@ -27,7 +30,9 @@ _ROOT = Path(__file__).parents[2]
 class Service:
     """A `dispatcher` command behind a proxy of its own, and what a container runtime would do for it."""
 
-    def __init__(self, name: str, arguments: list[str], proxy: Proxy, folder: Path, provider_url: str) -> None:
+    def __init__(
+        self, name: str, arguments: list[str], proxy: Proxy, folder: Path, disk: Path, provider_url: str
+    ) -> None:
         self.name = name
         self.proxy = proxy
         self.ready = asyncio.Event()
@@ -43,7 +48,9 @@ class Service:
             "CHAOS_KEY": name,  # so the provider knows which worker calls
             "CHAOS_PYTHON": sys.executable,
             "CHAOS_PROGRAM": str(ROLE.with_name("program.py")),
-            "PATH": os.defpath,
+            "CHAOS_SHARED_KEY": "shared",
+            "PATH": f"{folder / 'programs'}{os.pathsep}{os.defpath}",
+            "TMPDIR": str(disk),
         }
 
     @property
@@ -96,7 +103,7 @@ class Service:
                 line = raw.decode(errors="replace")
                 if '"task ended"' in line or "OrderedError" in line:
                     continue
-                log.write(f"[{self.name} {self.pid}] {line}")
+                log.write(f"[{self.name} {self.pid} {time.monotonic():.3f}] {line}")
                 self._read(json.loads(line) if line.startswith("{") else {"event": line, "level": "error"})
 
     def _read(self, line: Entry) -> None:
@@ -133,24 +140,32 @@ class Stage:
     sweeper: Service
     producers: Proxy
 
+    @property
+    def proxies(self) -> list[Proxy]:
+        return [self.producers, *(each.proxy for each in (self.sweeper, *self.workers))]
+
 
 @asynccontextmanager
 async def set_stage(folder: Path, workers: int, seed: int) -> AsyncIterator[Stage]:
     """Every second worker runs only the handlers. With an even seed, Redis is under Sentinel."""
     shutil.copy(ROLE, folder)
+    commit(folder / "repo", {"log": ""})
+    install_stand_ins(folder / "programs")
+    (folder / "maps").mkdir()
     async with AsyncExitStack() as exits:
+        disk = Path(exits.enter_context(TemporaryDirectory(prefix="chaos-disk-", ignore_cleanup_errors=True)))
         servers = Servers(exits.enter_context(ExitStack()), has_sentinel=seed % 2 == 0)
         if servers.has_sentinel:
             await servers.ready_for_failover()
-        provider = exits.enter_context(Provider())
+        models = exits.enter_context(Models(Record(folder), seed))
         proxies = [await exits.enter_async_context(servers.new_proxy()) for _ in range(workers + 2)]
-        only = ["--only", *(name for name in SUBAGENTS if name not in CALLERS)]
+        only = ["--only", *(name for name in SUBAGENTS if name not in CALLERS + MAPPERS)]
         commands = {f"worker-{n}": ["worker", "--grace", "0.1", *(only if n % 2 else ())] for n in range(workers)}
         services = [
-            Service(name, command, proxies.pop(), folder, provider.url)
+            Service(name, command, proxies.pop(), folder, disk, models.url)
             for name, command in ({"sweeper": ["sweeper"]} | commands).items()
         ]
-        stage = Stage(servers, Models(provider, Record(folder), seed), services[1:], services[0], proxies.pop())
+        stage = Stage(servers, models, services[1:], services[0], proxies.pop())
         running = [asyncio.create_task(service.keep_running()) for service in services]
         try:
             async with asyncio.timeout(START_SECONDS):

@@ -6,9 +6,9 @@ from collections import defaultdict
 
 import pytest
 
-from ops.chaos.judge import violations
 from ops.chaos.limits import shares_are_fair
 from ops.chaos.orders import SUBAGENTS
+from ops.chaos.verdict import Verdict
 from tests.support.fleet import ROOT
 
 
@@ -18,17 +18,46 @@ def test_a_short_run_with_every_kind_of_task_and_fault_has_no_violation():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "\n0 violations" in done.stdout
-    lists = {line.split()[1]: line.partition(": ")[2] for line in done.stdout.splitlines()[2:] if ": " in line}
-    assert {each.split()[0] for each in lists["tasks:"].split(", ")} == {*SUBAGENTS, "batch"}
+    lists = {line.split()[1]: line.partition(": ")[2] for line in done.stdout.splitlines()[1:] if ": " in line}
+    assert {each.split()[0] for each in lists["tasks:"].split(", ")} == {*SUBAGENTS, "batch", "page"} - {"told", "tick"}
     assert len(lists["faults:"].split(", ")) == 17
+    assert "batched" in lists["model"]
+
+
+def entries_of(record):
+    """Puts the entries in one file's order. All but the fleet's own are of the request "r"."""
+    yield {"kind": "request", "request": "r", "at": 0}
+    for kind, entries in record.items():
+        for entry in entries:
+            is_own = kind not in OF_THE_FLEET and not entry.get("task", "").startswith("tick")
+            yield {"kind": kind, "at": 0, **({"request": "r"} if is_own else {}), **entry}
+    yield {"kind": "closed", "request": "r", "at": 10}
+
+
+OF_THE_FLEET = {"settings", "busy", "idle", "crashed", "died", "exited", "thawed", "paused", "daily_limit", "schedule"}
+OF_THE_FLEET |= {"redis_down", "tenant_usage", "complaint", "quota", "lost", "kept"}
+
+
+def judged(entries):
+    verdict = Verdict(lambda line: None)
+    for entry in entries:
+        verdict.read(entry)
+    return verdict
+
+
+def violations(record):
+    verdict = judged([*entries_of(record), {"kind": "finished", "at": 11}])
+    verdict.conclude()
+    return sorted(verdict.violations)
 
 
 def sound_record():
     """Task "a" ran on a worker that was killed, and then again. Its child "b" is an agent that made one call."""
-    final = {"request": "r", "tenant": "t", "state": "completed", "code": None, "message": None, "whole": True}
-    final |= {"model": "m", "started_at": 1000, "retries": 0}
+    final = {"tenant": "t", "state": "completed", "code": None, "message": None, "padding": 0}
+    final |= {"model": "m", "created_at": 0, "started_at": 1000, "retries": 0}
     money = {"tenant": "t", "cost": 0.01, "unconfirmed": 0, "reserved": 0}
     call = {"at": 4, "ended": 5, "hung_up": False, "model": "m", "worker": "w", "name": "b", "execution": "b1"}
+    call |= {"outcome": "answered", "is_last": True, "batch": None}
     return defaultdict(
         list,
         settings=[{"limits": {"slots m": 1, "calls m": 1, "team": 1, "tenant t": 1}, "max_attempts": 3, "tries": {}}],
@@ -50,7 +79,7 @@ def sound_record():
             final | {"task": "a", "ended_at": 9, "attempts": 2, "execution": "a2"},
             final | {"task": "b", "ended_at": 8, "attempts": 1, "execution": "b1"},
         ],
-        notice=[{"task": "a", "state": "completed"}],
+        notice=[{"task": "a", "state": "completed", "read_ms": 9, "at": 9}],
         inbox=[{"parent": "a", "notices": [["b", "completed"]]}],
         paused=[{"model": None, "since_ms": 2000, "until_ms": 3000}],
         approved=[{"task": "b", "step": 0, "number": 1, "at": 3}],
@@ -61,7 +90,9 @@ def sound_record():
         fell_asleep=[{"origin": "a", "until": until} for until in (2.5, 4)],
         woke=[{"origin": "a", "at": 3}],
         heard=[{"task": "a", "origin": "a", "answer": "a"}],
-        call=[call | {"outcome": "answered", "is_last": True}],
+        call=[call, call | {"model": "n", "name": "row", "execution": "row1", "batch": "p"}],
+        row=[{"order": {"name": "row", "padding": 0}, "result": "row1", "errors": None}],
+        quota=[{"limit": 10, "accepted": 100, "refused": 5, "peak": 10}],
         streamed=[{"task": "b", "text": "b1"}],
         budget=[{"request": "r", "cost": 0.01}],
         daily_limit=[{"tenant": "t", "cost": 0.01, "at": 0}, {"tenant": "t", "cost": 1, "at": 7}],
@@ -79,7 +110,7 @@ def sound_record():
 
 
 def span(name, at, pid, limits=("slots m", "team t", "tenant t m")):
-    return {"span": name, "at": at, "pid": pid, "limits": limits}
+    return {"span": name, "task": name[0], "at": at, "pid": pid, "limits": limits}
 
 
 def run(second, ended_at=None):
@@ -89,12 +120,21 @@ def run(second, ended_at=None):
 
 def share_a_key(record):
     for accepted, final in zip(record["accepted"], record["final"], strict=True):
-        accepted["order"]["key"], final["started_at"] = "k", 1
+        accepted["order"] |= {"key": "k", "seconds": 1}
+        final["started_at"] = 1
 
 
 def erase(record):
     record["accepted"][0]["order"]["request"] = "r"
     record["erased"].append({"request": "r"})
+
+
+def code(*edits):
+    def make_it_a_coder(record):
+        record["accepted"][1]["subagent"] = "coder"
+        record["final"][1]["patch"] = "+++ b/log\n" + "".join(f"+{edit}\n" for edit in edits)
+
+    return make_it_a_coder
 
 
 def change(kind, **fields):
@@ -112,6 +152,16 @@ def repeat(kind, **fields):
         (change("final", state="running", ended_at=None), "a is still running"),
         (erase, "a has outlasted its erasure"),
         (change("ended", ended_at=7), "a has 2 ends"),
+        (change("ended", late_ms=60_000), "a wait returned 60000 ms after a had ended"),
+        (change("row", result=None), "the row row has the result None"),
+        (change("row", result="b1"), "the row row has the result 'b1'"),
+        (repeat("call", at=6, execution="row2", batch=None), "the row row was billed 2 times"),
+        (code("one", "two", "two", "fixed"), "b has a patch that adds ['one', 'two', 'two', 'fixed']"),
+        (code("one", "two"), "b has a patch that adds ['one', 'two']"),
+        (change("quota", refused=30), "the provider refused 30 calls"),
+        (change("quota", peak=4), "at most 4 calls were open"),
+        (lambda record: record["kept"].append({"batch": "p"}), "the provider still has the batch p"),
+        (lambda record: record["surprise"].append({"what": "a was not found"}), "a was not found"),
         (change("final", state="cancelled", code="cancelled"), "for no reason"),
         (change("final", state="error", code="worker_lost"), "for no reason"),
         (change("final", state="error", code="internal"), "for no reason"),
@@ -119,7 +169,7 @@ def repeat(kind, **fields):
         (change("final", state="timeout", code="stale"), "for no reason"),
         (change("final", execution="a1"), "result of attempt 1, which attempt 2 replaced"),
         (change("final", execution="b1"), "a result that it never gave"),
-        (change("final", whole=False), "a result that it never gave"),
+        (change("final", padding=None), "a result that it never gave"),
         (lambda record: record["notice"].clear(), "was told []"),
         (repeat("notice"), "was told ['completed', 'completed']"),
         (repeat("notice", task="c"), "never acknowledged"),
@@ -131,7 +181,7 @@ def repeat(kind, **fields):
         (change("woke", at=2), "a woke 0.500 s too soon"),
         (change("crashed", at=4), "slots m: 2 worked at once"),
         (change("crashed", at=4), "tenant t m: 2 worked at once"),
-        (repeat("call", execution="b2"), "calls m: 2 worked at once"),
+        (repeat("call", execution="b2", model="m", name="b"), "calls m: 2 worked at once"),
         (repeat("busy", span="c1", at=5, pid=3, limits=["team t"]), "team t: 2 worked at once"),
         (change("call", outcome="failed"), "a result that the model never finished"),
         (change("streamed", text="b1b1"), "which is not its result"),
@@ -154,7 +204,7 @@ def repeat(kind, **fields):
         (repeat("refunded"), "ran its tool 2 times on 1 approvals"),
         (change("approved", at=5), "ran its tool 1 times on 0 approvals"),
         (change("heard", answer="b"), "a was answered 'b'"),
-        (repeat("billed"), "r was billed $0.020000, and its budget is $0.01"),
+        (repeat("billed"), "r had been billed $0.020000 at 4.000, over its $0.01"),
         (repeat("billed"), "t had been billed $0.020000 at 4.000, over its $0.01"),
         (change("usage", cost=0.004, unconfirmed=0.004), "r was billed $0.010000, and charged $0.004"),
         (change("usage", cost=0.02, unconfirmed=0.01), "r was billed $0.010000, and charged $0.02"),
@@ -174,6 +224,65 @@ def test_the_judge_finds_each_kind_of_violation(damage, expected):
     assert violations(record) == []
     damage(record)
     assert expected in "\n".join(violations(record))
+
+
+def lose_a_submission(record):
+    record["accepted"].append({"task": "c", "subagent": "work", "order": {}, "at": 7})
+
+
+def lose_an_end(record):
+    record["ended"].append({"task": "a", "state": "error", "ended_at": 7, "at": 7})
+    record["notice"].insert(0, {"task": "a", "state": "error", "read_ms": 7, "at": 7})
+    record["told"].append(record["told"][0] | {"report": "lost", "state": "error", "ended_at": 7, "at": 7})
+
+
+@pytest.mark.parametrize(
+    ("damage", "names"),
+    [
+        (lose_an_end, ["a", "r"]),
+        (repeat("billed", at=7), ["r"]),
+        (repeat("refunded", at=7), ["b"]),
+        (repeat("answer", text="other", at=7), ["a"]),
+        (repeat("step_finished", result="other", at=7), ["a"]),
+        (repeat("busy", span="c1", task="c", at=5.9, pid=3, limits=["team t"]), ["c"]),
+    ],
+)
+def test_a_failover_excuses_only_what_it_lost_and_only_in_its_time(damage, names):
+    def found(since, until, names):
+        damage(record := sound_record())
+        record["lost"].append({"since": since, "at": until, "names": names, "unknown": []})
+        return violations(record)
+
+    assert not found(5.5, 7.5, names)
+    assert found(5.5, 7.5, ["another"])
+    assert found(7.1, 7.5, names)
+    assert found(4.2, 4.5, names)
+
+
+@pytest.mark.parametrize("unknown", [["c"], []])
+def test_a_failover_may_lose_only_a_task_that_the_replica_never_had(unknown):
+    lose_a_submission(record := sound_record())
+    record["lost"].append({"since": 6, "at": 8, "names": ["c", "r"], "unknown": unknown})
+    assert violations(record) == ([] if unknown else ["one_end: c is lost"])
+
+
+def test_the_end_that_stands_after_a_failover_owes_a_notice_and_a_report_of_its_own():
+    lose_an_end(record := sound_record())
+    del record["notice"][1], record["told"][0]
+    record["lost"].append({"since": 6, "at": 8, "names": ["a", "r"], "unknown": []})
+    assert [line.partition(":")[0] for line in violations(record)] == ["ends_reported_once", "one_notice"]
+
+
+@pytest.mark.parametrize("damage", [change("final", execution="a1"), change("crashed", at=4), repeat("died", pid=2)])
+def test_a_violation_is_reported_while_the_run_goes_on(damage):
+    damage(record := sound_record())
+    assert judged([*entries_of(record), {"kind": "fault", "at": 40}]).violations
+
+
+def test_a_run_that_stops_early_does_not_pass():
+    verdict = judged(entries_of(sound_record()))
+    verdict.conclude()
+    assert [line.partition(":")[0] for line in verdict.violations] == ["unfinished"]
 
 
 @pytest.mark.parametrize(("thawed_at", "excused"), [(4, True), (2.5, False)])
