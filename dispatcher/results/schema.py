@@ -88,6 +88,10 @@ def mismatch(schema: str, result: str) -> str | None:
             error = best_match(validator(schema).iter_errors(value))
     except TimeoutError as too_slow:
         return str(too_slow)
+    except RecursionError:
+        return "it is nested too deeply to check, or a $ref of the schema leads back to itself"
+    except OverflowError:
+        return "it has a number that is too large to check"
     except Unresolvable as unresolvable:
         raise InvalidInputError(f"the schema has a $ref that leads nowhere: {unresolvable.ref}") from None
     return f"at {error.json_path}: {error.message[:500]}" if error else None

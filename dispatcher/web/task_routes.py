@@ -24,7 +24,7 @@ from dispatcher.inputs import Confined
 from dispatcher.limits import MAX_ITEMS
 from dispatcher.results.transcript import StreamEvent, TranscriptEntry, parse_event_id
 from dispatcher.support import paths
-from dispatcher.support.waits import cancel_and_wait
+from dispatcher.support.waits import cancel_and_wait, first_of
 from dispatcher.types import (
     Approval,
     Decision,
@@ -70,9 +70,12 @@ class _Work(Body):
         return {fields[name].alias or name: value for name, value in vars(self).items() if value is not None}
 
 
-class _Tasks(_Work):
+class _WorkOfParent(_Work):
     parent: str | None = None
     """An id of your choice. Its tasks share a budget, a cap and an inbox. By default, a new one."""
+
+
+class _Tasks(_WorkOfParent):
     subagent: str
     session: str | None = None
     """An earlier task, whose conversation this one continues."""
@@ -237,13 +240,9 @@ async def _encode_events(events: AsyncGenerator[StreamEvent, None], stopping: as
 
 async def _await_end(site: CurrentSite, task_id: str, seconds: float) -> None:
     """Waits up to `seconds` for the task to end, or the server to stop. Errors are left to the read that follows."""
-    if not seconds:
-        return
-    waits = [asyncio.ensure_future(wait) for wait in (site.client.wait(task_id), site.feed.closed.wait())]
-    try:
-        await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        await cancel_and_wait(waits)
+    if seconds:
+        with suppress(DispatchError):
+            await first_of(site.client.wait(task_id), site.feed.closed.wait(), seconds=seconds)
 
 
 # Steering a task, and answering what it asks
@@ -346,17 +345,19 @@ class Denial(Consent):
 @router.post("/tasks/{id}/deny")
 async def deny(site: CurrentSite, task_id: Id, denial: Denial = Denial()) -> Task:
     """Refuses a tool call, or leaves a question unanswered."""
-    await denial.require_undecided(site, task_id, Decision("denied", denial.reason))
-    return await site.client.deny(task_id, denial.reason, number=denial.number)
+    wanted = Decision("denied", denial.reason)
+    await denial.require_undecided(site, task_id, wanted)
+    task = await site.client.deny(task_id, denial.reason, number=denial.number)
+    # Redis takes a second denial for a repeat, and keeps the first reason. Its sender must be told that.
+    await denial.require_undecided(site, task_id, wanted)
+    return task
 
 
 # Batches and map
 
 
 @with_options(BatchOptions)
-class NewBatch(_Work):
-    parent: str | None = None
-    """An id of your choice. Its tasks share a budget, a cap and an inbox. By default, a new one."""
+class NewBatch(_WorkOfParent):
     items: list[Any] = Field(max_length=MAX_ITEMS)
     """Any JSON values. They are data: no key is special."""
     stages: list[Any]

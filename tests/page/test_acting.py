@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from datetime import UTC, datetime
 
 from playwright.async_api import expect
 
@@ -87,6 +88,65 @@ async def test_a_dialog_names_its_scope_which_takes_in_a_filter_that_is_only_typ
     await agree(page, "Cancel 2 live tasks?")
     await expect(toast(page)).to_contain_text("Cancelled 2 tasks.")
     assert {task.request for task in await fleet.client.tasks(state="live")} == {"theirs"}
+
+
+async def test_a_time_in_the_address_limits_the_cancel_as_it_limits_the_list(fleet, page):
+    await fleet.set(**ROOMY, waiterTtlMs=10**9)
+    await fleet.add("old")
+    fleet.advance(3_600_000)
+    new = await fleet.add("new")
+    await visit(page, f"tasks&since={datetime.fromtimestamp(new.created_at // 1000, UTC):%Y-%m-%dT%H:%M:%SZ}")
+    await button(page, "Cancel 1 live").click()
+    await agree(page, "Cancel 1 live task?")
+    await expect(toast(page)).to_contain_text("Cancelled")
+    assert await fleet.states("old", "new") == ["pending", "cancelled"]
+
+
+async def test_a_slow_count_does_not_put_its_question_in_place_of_an_open_one(fleet, page):
+    await fleet.set()
+    await fleet.add("failed", "req")
+    await fleet.claim()
+    await fleet.finish("failed", "error")
+    await visit(page, "request=req")
+    held = asyncio.Queue()
+    await page.route(lambda url: "counts" in url and "retried" in url, held.put)
+    await button(page, "Retry 1 failed").click()
+    await button(page, "Stop request").click()
+    await (await held.get()).continue_()
+    await expect(button(page, "Retry 1 failed")).to_have_attribute("aria-busy", "false")
+    await agree(page, "Stop the request and its 0 live tasks?")
+    await expect(toast(page)).to_contain_text("The request is stopped")
+
+
+async def test_waiters_are_cancelled_as_they_are_shown_while_the_list_holds_still(fleet, page):
+    await fleet.set()
+    await fleet.client.pause()
+    await fleet.add("shown")
+    await visit(page, "waiting&model=m/a")
+    await row(page, "shown").hover()
+    await fleet.add("unseen")
+    await expect(page.locator("[data-behind]")).to_have_count(1)
+    await page.get_by_role("button", name="Cancel these").dispatch_event("click")  # a finger leaves the list held
+    await agree(page, "Cancel the 1 task listed?")
+    await expect(toast(page)).to_contain_text("They are cancelled.")
+    assert await fleet.states("shown", "unseen") == ["cancelled", "pending"]
+
+
+async def test_a_click_that_was_aimed_at_pause_does_not_end_someone_elses_pause(fleet, page):
+    await fleet.set()
+    await visit(page, "models")
+    toggle = part(page, "m/a").get_by_role("button")
+    await toggle.evaluate(
+        """(button) => new MutationObserver((_, watcher) => {
+            watcher.disconnect();
+            button.click();
+        }).observe(button, { characterData: true, childList: true, subtree: true })"""
+    )
+    await fleet.client.pause("m/a")
+    await expect(toggle).to_have_text("Resume")
+    await expect(toggle).to_be_enabled()
+    await expect(toggle).to_have_attribute("aria-busy", "false")
+    assert [pool.model for pool in (await fleet.client.status()).pools if pool.paused] == ["m/a"]
 
 
 async def test_a_dialog_and_an_unanswered_save_end_with_their_page(fleet, page):

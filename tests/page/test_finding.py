@@ -122,7 +122,7 @@ async def test_held_items_failing_calls_and_unpriced_spend_are_not_shown_as_all_
     await fleet.client.start_batch(range(30), [{"name": "s", "subagent": "hold"}], parent="map", max_concurrency=2)
     await expect(part(page, "Why tasks wait")).to_contain_text("items held by their batch28")
     await expect(part(page, "Waiting")).to_contain_text("28 items")
-    await expect(part(page, "Spent")).to_contain_text("without unpriced tokens: local/m")
+    await expect(part(page, "Spent")).to_contain_text("leave out unpriced tokens: local/m")
     await expect(row(page, "hello").locator(".cost")).to_have_text("unpriced")
     await expect(part(page, "req").locator(".budget")).to_have_text("unpriced")
     await visit(page, "tenants")

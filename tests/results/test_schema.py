@@ -119,3 +119,17 @@ def test_a_format_is_checked(name, good, bad):
 
 def test_an_unknown_format_is_only_a_note():
     assert problem({"format": "path"}, "anything") is None
+
+
+@pytest.mark.parametrize(
+    ("schema", "result", "why"),
+    [
+        ({"items": {"$ref": "#"}}, "[" * 600 + "]" * 600, "too deep"),
+        ({"$ref": "#"}, "1", "too deep"),
+        ({"multipleOf": 0.1}, "1e999", "too large"),
+        ({"multipleOf": 0.1}, "1" + "0" * 400, "too large"),
+    ],
+    ids=["nested result", "endless $ref", "infinite float", "long integer"],
+)
+def test_a_result_that_cannot_be_checked_does_not_fit(schema, result, why):
+    assert why in mismatch(schema_text(schema), result)

@@ -56,9 +56,11 @@ async def test_a_second_answer_or_reason_is_refused_with_the_first_and_a_repeat_
     assert now(await decide("answer", first, text="no")) == {"text": "yes"}
     assert await fleet.client.approvals() == [second]
 
-    assert (await decide("deny", second, reason="never")).status_code == 200
-    assert now(await decide("deny", second, reason="later")) == {"text": "never"}
-    assert (await http.get("/api/tasks/t/decision?number=2")).json()["state"] == "denied"
+    await asyncio.gather(*(http.get("/api/status") for _ in range(2)))  # so that two connections are open
+    denials = await asyncio.gather(*(decide("deny", second, reason=reason) for reason in ("never", "later")))
+    made, late = sorted(denials, key=lambda reply: reply.status_code)
+    decision = (await http.get("/api/tasks/t/decision?number=2")).json()
+    assert (made.status_code, decision["state"], now(late)) == (200, "denied", {"text": decision["text"]})
 
 
 async def test_a_repeated_unset_does_not_erase_what_someone_has_set_since(fleet, http):

@@ -142,7 +142,7 @@ async function find(event) {
   }
 }
 
-/** Returns the places of whatever has this name, or else the one list with names that begin so, if there is any. */
+/** Returns the address of each task, request and tenant with this name, or else of a list of names that begin so. */
 async function lookUp(search) {
   const [task, { requests }, tenants] = await Promise.all([
     call("GET", taskPath(search)).catch((error) => (error.code === "not_found" ? null : Promise.reject(error))),

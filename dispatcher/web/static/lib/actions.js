@@ -27,14 +27,16 @@ export function say(content, tone = "good") {
  * Does one action, and resolves to the error if it was refused.
  *   seen      fields of the target, as the user saw them
  *   send      `send(request, fields)` makes the calls, and returns what to tell the user, or `{warning}`. It must be
- *             safe to repeat. `request(method, path, body)` is `call`, but fills in the body's `seen`: with all of the
- *             above if it is true, or with those fields that it lists
+ *             safe to repeat. `request(method, path, body)` works like `call`. In its body, `seen: true` stands for
+ *             all the fields of `seen`, and `seen: [names]` for some
  *   ask       the dialog to show first: {title, scope, text, fields, action, danger}. `send` gets its form's values
- *   explain   words a refusal, or returns null if the caller shows it
+ *   explain   may return better words for a refusal than the server's
  */
 export function act({ ask, ...action }) {
   const { signal } = route.get();
   if (!ask) return sendUntilKnown(action, {}, signal, say);
+  // An action that first reads something can come late. Its question must not replace one that the user is answering.
+  if (question.get()) return say("Another question was open, so nothing was done. Try it again.", "warn");
   return new Promise((resolve) => {
     const dialog = new AbortController();
     const close = () => dialog.abort();
@@ -54,12 +56,7 @@ export function act({ ask, ...action }) {
   });
 }
 
-async function sendUntilKnown(
-  { seen, send, explain = (error) => `Refused: ${error.message}` },
-  fields,
-  signal,
-  report,
-) {
+async function sendUntilKnown({ seen, send, explain }, fields, signal, report) {
   const giveUpAt = Date.now() + REPEAT_FOR_MS;
   const some = (names) => (names === true ? seen : Object.fromEntries(names.map((name) => [name, seen[name]])));
   const request = (method, path, body) =>
@@ -77,9 +74,8 @@ async function sendUntilKnown(
         return;
       }
       if (error.refused) {
-        const words = explain(error);
-        if (words) report([repeated && "The first try's outcome is unknown. ", words], "bad");
-        else toast.set(null);
+        const reason = explain?.(error) || `Refused: ${error.message}`;
+        report([repeated && "The first try's outcome is unknown. ", reason], "bad");
         readAgain();
         return error;
       }
@@ -130,14 +126,17 @@ export function useSubmit(action) {
 export const valuesOf = (form) =>
   Object.fromEntries([...new FormData(form)].map(([name, text]) => [name, text.trim()]));
 
-/** Returns false for a moment after a component appears, since a click then was aimed at what stood there before. */
-export function useArmed() {
-  const [isArmed, setArmed] = useState(false);
+/**
+ * Returns false for a moment after a component appears or its `meaning` changes, since a click then was aimed at what
+ * stood there before.
+ */
+export function useArmed(meaning = true) {
+  const [armedFor, arm] = useState();
   useEffect(() => {
-    const timer = setTimeout(() => setArmed(true), ARMED_AFTER_MS);
+    const timer = setTimeout(() => arm(meaning), ARMED_AFTER_MS);
     return () => clearTimeout(timer);
-  }, []);
-  return isArmed;
+  }, [meaning]);
+  return armedFor === meaning;
 }
 
 /** Draws a button for an async `action`. It stays enabled while that runs, so as to keep the keyboard's focus. */
@@ -211,10 +210,10 @@ function Dialog({ title, onClose, children }) {
     element.showModal();
     return () => element.close();
   }, []);
-  return h("dialog", { ref: dialog, "aria-label": title, onCancel: onClose }, h("h2", title), children);
+  return h("dialog", { ref: dialog, "aria-label": title, onCancel: onClose, onClose }, h("h2", title), children);
 }
 
-// Tokens: the admin's, which a change of a limit may need, and a new one after the server's has been replaced.
+// Asking for a token: the admin token when a change of a limit needs it, or a new one when the server's has changed.
 
 /** Resolves to whether the user has given a token that works. */
 export function askForToken({ admin = false, signal = route.get().signal } = {}) {

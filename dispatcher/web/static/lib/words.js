@@ -27,16 +27,16 @@ export function dollars(value, other = value) {
   return write(value, digits);
 }
 
-/** Words what is unconfirmed, to follow a cost. It is empty if nothing is. */
+/** Writes the unconfirmed amount that follows a cost. It is empty for 0. */
 export const plusUnconfirmed = (value) => (value > 0 ? ` + ${dollars(value)} unconfirmed` : "");
 
-/** Words the cost of a task or a request. Tokens of a model with no price are not free, so they never read as $0.00. */
+/** Writes the cost of a task or a request. Unpriced tokens are not free, so they never read as $0.00. */
 export function costOf({ cost, unpriced_tokens, unconfirmed, unconfirmed_cost = unconfirmed?.cost }, other = cost) {
   const unpriced = cost > 0 ? `${dollars(cost, other)} + unpriced tokens` : "unpriced";
   return (unpriced_tokens ? unpriced : dollars(cost, other)) + plusUnconfirmed(unconfirmed_cost);
 }
 
-/** Words what a provider's cache and its cheap tiers took off the list price. It is empty if that is nothing. */
+/** Writes what a provider's cache and its cheap tiers took off the list price. It is empty if that is nothing. */
 export const savings = ({ cache, tier }) =>
   joined(
     cache > 0 && `${dollars(cache)} by the cache`,
@@ -68,7 +68,10 @@ export const ago = (time, now) =>
     : `${duration(now - time)
         .split(" ", 2)
         .join(" ")} ago`;
-export const moment = (time) => new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
+
+/** Reads a time that is milliseconds since the epoch, as a number or as text, or else in ISO 8601. */
+export const dateOf = (time) => new Date(Number(time) || time);
+export const moment = (time) => dateOf(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "medium" });
 
 export const isLive = (task) => task.ended_at === null;
 export const title = (task) => task.description || task.prompt || task.id;

@@ -16,7 +16,7 @@ export function card(name, aside, ...content) {
 }
 
 export function heading(name, about, ...actions) {
-  return h("header.heading", h("div", h("h1", name), about && h("p.muted", about)), h("div.buttons", actions));
+  return h("header.heading", h("div", h("h1.clamp", name), about && h("p.muted", about)), h("div.buttons", actions));
 }
 
 export const empty = (headline, ...advice) => h("div.empty.roomy", h("strong", headline), advice);
@@ -123,14 +123,15 @@ function isAiming() {
 /**
  * Draws a live list. While the user points at any such list, or has the keyboard in one, rows are kept up to date but
  * are not added, removed or moved, so that a click lands on the row that it was meant for. `row(item, isGone)`
- * draws one.
+ * draws one. The ref `onScreen` gets the items that are drawn and not gone, for an action on them all.
  */
-export function Rows({ items, id = (item) => item.id, row, whenEmpty = null, ...props }) {
+export function Rows({ items, id = (item) => item.id, row, whenEmpty = null, onScreen = {}, ...props }) {
   const before = useRef([]);
   const latest = new Map(items.map((item) => [id(item), item]));
   const frozen = before.current.length > 0 && isAiming();
   const shown = frozen ? before.current.map((item) => latest.get(id(item)) ?? item) : items;
   before.current = shown;
+  onScreen.current = shown.filter((item) => latest.has(id(item)));
   if (shown.length === 0) return whenEmpty;
   const behind = frozen && (shown.length !== items.length || shown.some((item, index) => item !== items[index]));
   return h(

@@ -1,6 +1,6 @@
 // Draws the fleet's state for several views: its warnings, each model's slots and queue, and why tasks wait.
 
-import { Button, act } from "../lib/actions.js";
+import { Button, act, useArmed } from "../lib/actions.js";
 import { a, h, link, taskLink, tenantLink } from "../lib/dom.js";
 import { feed, query, useRead } from "../lib/server.js";
 import { count, duration, isLimit, joined, moment, number, outOf, subagentName } from "../lib/words.js";
@@ -75,7 +75,9 @@ export function PauseButton({ model = null, paused }) {
         return `${paused ? "Resumed" : "Paused"} ${what}.`;
       },
     });
-  return h(Button, { action, class: paused && "primary" }, paused ? "Resume" : "Pause", !model && " all");
+  // Resume appears where Pause stood and asks no question, so at first it takes no click.
+  const disabled = !useArmed(paused) && paused;
+  return h(Button, { action, disabled, class: paused && "primary" }, paused ? "Resume" : "Pause", !model && " all");
 }
 
 export function health(pool) {
@@ -242,8 +244,8 @@ export const reasonLabel = (reason) => REASONS[reason]?.[0] ?? reason;
 
 /** Explains a reason, for one `task` or else for all that wait on the model. */
 export function reasonInWords(reason, model, task) {
-  const [, words, lift] = REASONS[reason] ?? [];
-  return [words, " ", lift?.(model, task)];
+  const [, words, advice] = REASONS[reason] ?? [];
+  return [words, " ", advice?.(model, task)];
 }
 
 // These reasons change while the task's record stays the same, so a list cannot be filtered by them.

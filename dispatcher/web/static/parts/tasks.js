@@ -26,6 +26,9 @@ import { reasonLabel } from "./fleet.js";
 const BRANCH_ROWS = 25;
 const OPEN_BRANCHES = 3; // each open branch is one more call a second
 
+export const itemsDone = ({ done, total, failed }) =>
+  joined(`${outOf(done, total)} done`, failed && `${number(failed)} failed`);
+
 /** Says why the task is stuck or has failed, or else what it last did. Returns `[text, tone]`. */
 export function remark(task) {
   const { items, activity, error } = task;
@@ -39,11 +42,7 @@ export function remark(task) {
     const isOwnChoice = ["children", "sleep"].includes(task.waiting_on);
     return [joined(reasonLabel(task.waiting_on), detail), isOwnChoice ? "muted" : "warn"];
   }
-  if (items)
-    return [
-      joined(`${outOf(items.done, items.total)} done`, items.failed && `${number(items.failed)} failed`),
-      "muted",
-    ];
+  if (items) return [itemsDone(items), "muted"];
   if (!isLive(task)) {
     const changed = task.changes && `${count(task.changes.files, "file")} changed`;
     return [joined(changed, task.retry_of && "a retry", task.retries > 0 && `on try ${task.retries + 1}`), "muted"];
@@ -144,7 +143,7 @@ export const FILTER_NAMES = {
 };
 
 function scopeOf({ retried, ...filter }) {
-  const write = { state: stateName, since: (ms) => moment(Number(ms)), until: (ms) => moment(Number(ms)) };
+  const write = { state: stateName, since: moment, until: moment };
   const rows = Object.entries(filter).map(([name, value]) => [
     FILTER_NAMES[name] ?? name,
     write[name]?.(value) ?? value,
@@ -159,11 +158,10 @@ async function actOnAll(path, wanted, ask, outcome) {
   const counts = await call("GET", query("api/counts", filter)).catch((error) => say(error.message, "bad"));
   if (!counts || signal.aborted) return;
   if (counts.total === 0) return say("No such task is left.", "warn");
-  const times = Object.fromEntries(["since", "until"].map((name) => [name, filter[name] && Number(filter[name])]));
   await act({
     ask: { ...ask(counts.total), scope: scopeOf(filter) },
     send: async (request, { repeated }) =>
-      outcome(await request("POST", path, { ...filter, ...times, as_of: counts.as_of }), repeated),
+      outcome(await request("POST", path, { ...filter, as_of: counts.as_of }), repeated),
   });
 }
 

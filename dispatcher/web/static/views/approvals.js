@@ -149,8 +149,8 @@ function decide({ task_id, number, asked_at }, verb, fields, done) {
     seen: { state: "open", text: null, asked_at },
     send: (request) =>
       request("POST", taskPath(task_id, `/${verb}`), { number, ...fields, seen: true }).then(() => done),
-    explain({ now, message }) {
-      if (!now) return `Refused: ${message}`;
+    explain({ now }) {
+      if (!now) return;
       const fate = FATES[now.state ?? { answer: "answered", deny: "denied" }[verb]]?.[1] ?? "decided";
       return `Nothing was sent: it was already ${fate}${now.text ? `, with “${now.text.slice(0, 200)}”` : ""}.`;
     },

@@ -1,9 +1,9 @@
 // Shows the failures that nobody has retried, grouped by cause.
 
 import { a, h, link, taskLink } from "../lib/dom.js";
-import { useNow, useRead } from "../lib/server.js";
+import { query, useNow, useRead } from "../lib/server.js";
 import { ago, count, joined, number, subagentName, sum } from "../lib/words.js";
-import { Rows, empty, heading, loaded } from "../parts/basics.js";
+import { Rows, card, empty, heading, loaded } from "../parts/basics.js";
 import { RetryAll } from "../parts/tasks.js";
 
 export function Failures() {
@@ -27,8 +27,13 @@ export function Failures() {
   ];
 }
 
-/** Draws a row for each cause. `scope` is the filter that the causes were read with, such as a request. */
-export function Causes({ causes, scope = {}, whenEmpty = null }) {
+/** Draws a card with the failures that match the filter `scope`, such as a request. */
+export function FailuresIn({ name, scope }) {
+  const causes = useRead(query("api/failures", scope)).data;
+  return causes && card(name, null, h(Causes, { causes, scope }));
+}
+
+function Causes({ causes, scope = {}, whenEmpty = null }) {
   const now = useNow();
   function row({ code, exception, subagent, model, count: tasks, latest }) {
     const filter = { ...scope, state: "failed", code, exception, subagent, model };
@@ -38,7 +43,7 @@ export function Causes({ causes, scope = {}, whenEmpty = null }) {
       h(
         "div",
         h("p", h("strong", exception ?? code), " ", h("span.muted", joined(subagentName(subagent), model))),
-        h("p.message", a(taskLink(latest.id), latest.error.message)),
+        h("p.message.clamp", a(taskLink(latest.id), latest.error.message)),
         h(
           "p.small.muted",
           `${tasks > 1 ? "The newest" : "It"} failed ${ago(latest.ended_at, now)}, in `,

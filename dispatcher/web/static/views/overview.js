@@ -85,11 +85,15 @@ function requestWithTree(request, now) {
   );
 }
 
+/** Adds up the waiters of each reason over all models, the commonest reason first. */
+const byReason = (waiting) =>
+  [...Map.groupBy(waiting, (wait) => wait.reason)]
+    .map(([reason, waits]) => ({ reason, model: null, waits, count: sum(waits, (wait) => wait.count) }))
+    .sort((one, other) => other.count - one.count);
+
 function waits({ waiting, held_items }) {
   // No filter names the tasks that have no model, so a reason that has any is counted over all models.
-  const counted = [...Map.groupBy(waiting, (wait) => wait.reason)].flatMap(([reason, waits]) =>
-    waits.every((wait) => wait.model) ? waits : { reason, model: null, count: sum(waits, (wait) => wait.count) },
-  );
+  const counted = byReason(waiting).flatMap((all) => (all.waits.every((wait) => wait.model) ? all.waits : all));
   const batches = Object.keys(held_items);
   const held = { reason: "items", count: sum(Object.values(held_items), Number) };
   const items = [...counted, held].filter((wait) => wait.count > 0).sort((one, other) => other.count - one.count);
@@ -231,9 +235,6 @@ function summary({ status, totals, states, waiting, requests, held_items, unpric
   const ofLimit = ({ limit, cost }) => (limit === null ? "" : `of ${dollars(limit, cost)} `);
   const slots = sum(status.pools, (pool) => pool.max_concurrent);
   const ends = ["completed", "failed", "cancelled"].map((end) => `${number(totals[end])} ${end}`);
-  const reasons = [...Map.groupBy(waiting, (wait) => wait.reason)]
-    .map(([reason, waits]) => [reason, sum(waits, (wait) => wait.count)])
-    .sort(([, one], [, other]) => other - one);
   const waiters = sum(waiting, (wait) => wait.count);
   const heldItems = sum(Object.values(held_items), Number);
   const saved = savings({
@@ -256,7 +257,7 @@ function summary({ status, totals, states, waiting, requests, held_items, unpric
       null,
       number(waiters),
       [waiters === 1 ? "task" : "tasks", heldItems > 0 && `, and ${count(heldItems, "item")} of batches`],
-      joined(...reasons.map(([reason, tasks]) => `${reasonLabel(reason)} (${number(tasks)})`)) ||
+      joined(...byReason(waiting).map((all) => `${reasonLabel(all.reason)} (${number(all.count)})`)) ||
         (heldItems > 0 ? "Batches start only so many items at once" : "Nothing is held up"),
       chart(WAITING_TIME, history),
     ),
@@ -276,7 +277,7 @@ function summary({ status, totals, states, waiting, requests, held_items, unpric
             releaseButton(month.unconfirmed),
           ),
         isUnpriced &&
-          h("p.warn", "All without unpriced tokens", unpriced_models.length > 0 && `: ${unpriced_models.join(", ")}`),
+          h("p.warn", "These costs leave out unpriced tokens", unpriced_models.length > 0 && `: ${unpriced_models.join(", ")}`),
         saved && h("p.good", `Saved ${saved}`),
       ],
       chart(COST, history),

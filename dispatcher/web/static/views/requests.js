@@ -20,7 +20,7 @@ import {
 import { eraseButton, releaseButton } from "../parts/accounts.js";
 import { Rows, card, empty, heading, listBar, loaded, meter, pager, pill } from "../parts/basics.js";
 import { RetryAll, Tree } from "../parts/tasks.js";
-import { Causes } from "./failures.js";
+import { FailuresIn } from "./failures.js";
 
 // Every request, in pages: the live ones by name, all by their last activity, the costliest, or those of a search.
 
@@ -91,7 +91,6 @@ function KnownRequest({ id }) {
   const scope = { request: id };
   const usage = useRead(pathOf("usage", id));
   const counts = useRead(query("api/counts", scope)).data;
-  const causes = useRead(usage.data?.failed_tasks ? query("api/failures", scope) : null).data;
   return loaded(usage, (request) => [
     heading(
       [h("bdi", id), " ", requestState(request)],
@@ -117,7 +116,7 @@ function KnownRequest({ id }) {
       "div.columns",
       h(
         "div.stack",
-        causes && card("Failures", null, h(Causes, { causes, scope })),
+        request.failed_tasks > 0 && h(FailuresIn, { name: "Failures", scope }),
         card(
           "Tasks",
           a(link("tasks", scope), "List and filter"),
@@ -272,6 +271,7 @@ const AMOUNTS = {
 
 const share = (request, name) => (request.limits[name] > 0 ? request[name] / request.limits[name] : 1);
 
+/** Draws what the request has used of one amount, and its limit. */
 function against(request, name) {
   const [used, limit, { write }] = [request[name], request.limits[name], AMOUNTS[name]];
   const spent = name === "cost" ? costOf({ ...request, unconfirmed: null }, limit ?? used) : write(used, limit ?? used);
@@ -284,6 +284,7 @@ function meterOf(request, name) {
   return meter(share(request, name), reserved, request.exhausted && name === nearest(request) ? "bad" : undefined);
 }
 
+/** Names the limit that the request has used most of, if it has any limit. */
 function nearest(request) {
   const limited = Object.keys(AMOUNTS).filter((name) => isLimit(request.limits[name]));
   return limited.toSorted((a, b) => share(request, b) - share(request, a))[0];

@@ -129,9 +129,8 @@ function usePreview(settings) {
 const ROUTE = ["workerProvider", "workerModel"];
 const isLiveValue = (key) => inForce(key).source === "live";
 
-/** Saves changes. Those that the user has not typed into the form come with their own question. */
+/** Saves changes, after the dialog `ask` if there is one. `done` is what to tell the user then. */
 async function save({ seen, ...changes }, done, ask) {
-  const isBesideField = (error) => !ask && error.key in draft.get().edits;
   const error = await act({
     seen,
     ask,
@@ -140,8 +139,7 @@ async function save({ seen, ...changes }, done, ask) {
       forgetSaved(changes);
       return done;
     },
-    explain: (error) =>
-      isBesideField(error) ? "Nothing was saved. The reason is beside its field." : `Refused: ${error.message}`,
+    explain: ({ key }) => !ask && key in draft.get().edits && "Nothing was saved. The reason is beside its field.",
   });
   if (!error?.key) return;
   draft.merge({ fault: error });
@@ -202,7 +200,7 @@ function toolList(tools, edits) {
   );
 }
 
-// One field of the settings card. What the user has typed is kept apart from what is in force, and outside the view,
+// The form's fields. What the user has typed is kept apart from what is in force, and outside the view,
 // so that neither an update nor a look at another view overwrites it.
 
 /** The unsaved form. `edits` has each new `value` and the one `seen` before, by key. A box's key is `tools.NAME`. */

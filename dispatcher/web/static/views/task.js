@@ -4,26 +4,14 @@ import { useRef, useState } from "preact/hooks";
 import { Button, act, say, useArmed, useSubmit } from "../lib/actions.js";
 import { a, go, h, link, requestLink, taskLink, tenantLink } from "../lib/dom.js";
 import { call, feed, newId, query, taskPath, useNow, useRead } from "../lib/server.js";
-import {
-  age,
-  costOf,
-  count,
-  duration,
-  isLive,
-  joined,
-  moment,
-  number,
-  outOf,
-  subagentName,
-  title,
-} from "../lib/words.js";
+import { age, costOf, count, duration, isLive, joined, moment, number, subagentName, title } from "../lib/words.js";
 import { eraseButton } from "../parts/accounts.js";
 import { LongText, card, facts, heading, loaded, pill } from "../parts/basics.js";
 import { providerBatches, reasonInWords, reasonLabel } from "../parts/fleet.js";
 import { Changes, Progress } from "../parts/progress.js";
-import { Tree, remark } from "../parts/tasks.js";
+import { Tree, itemsDone, remark } from "../parts/tasks.js";
 import { OpenApproval } from "./approvals.js";
-import { Causes } from "./failures.js";
+import { FailuresIn } from "./failures.js";
 
 const TITLE_CHARS = 100; // a longer description may not fit the heading, so the facts repeat it
 const YEAR_MS = 365 * 86_400_000; // a later expiry is not shown: it means that the task may wait for ever
@@ -76,7 +64,7 @@ function buttons(task) {
   ];
 }
 
-// It appears where Cancel stood, and asks no question.
+// Retry appears where Cancel stood and asks no question, so at first it takes no click.
 const RetryButton = ({ task }) =>
   h(Button, { class: "primary", disabled: !useArmed(), action: () => retry(task) }, "Retry");
 
@@ -100,7 +88,7 @@ const stop = (task, ask, send) =>
     seen: { sequence: task.sequence },
     ask: { ...ask, scope: { Task: task.id, Doing: title(task).slice(0, TITLE_CHARS), Request: task.request } },
     send,
-    explain: (error) => (error.now ? "It has been run again since you looked." : `Refused: ${error.message}`),
+    explain: (error) => error.now && "It has been run again since you looked.",
   });
 
 function interrupt(task) {
@@ -125,7 +113,7 @@ function situation(task, now) {
   const [said, tone] = remark(task);
   const onward = (text, id) => id && h("p.banner", `${text} `, a(taskLink(id), id));
   return h(
-    "div.situation",
+    "div.situation.contents",
     error && h("p.banner.text", { class: tone }, h("strong", error.code), " ", error.message),
     waiting_on &&
       !task.approval &&
@@ -149,9 +137,8 @@ function situation(task, now) {
 function Children({ task }) {
   const scope = { child_of: task.id };
   const counts = useRead(query("api/counts", scope)).data;
-  const causes = useRead(counts?.failed > 0 ? query("api/failures", scope) : null).data;
   return [
-    causes && card(task.items ? "Failed steps" : "Failed children", null, h(Causes, { causes, scope })),
+    counts?.failed > 0 && h(FailuresIn, { name: task.items ? "Failed steps" : "Failed children", scope }),
     card(
       task.items ? "Steps" : "Children",
       counts && a(link("tasks", scope), `List all ${number(counts.total)}`),
@@ -187,7 +174,7 @@ function factsOf(task, now) {
       task.started_at && joined(age(task, now), task.attempts > 1 && `attempt ${task.attempts}`),
     Retries: task.retries > 0 && joined(task.retries, !isLive(task) && `the last after: ${task.last_error?.message}`),
     Worker: task.worker,
-    Items: items && joined(`${outOf(items.done, items.total)} done`, items.failed && `${number(items.failed)} failed`),
+    Items: items && itemsDone(items),
     Activity: activity?.steps && joined(count(activity.steps, "step"), count(activity.tool_calls, "tool call")),
     "Answered by": task.answered_by !== task.model && task.answered_by,
     Tokens: !items && joined(`${number(usage.input_tokens)} in`, `${number(usage.output_tokens)} out`),
@@ -211,23 +198,20 @@ function Prompt({ task }) {
 
 function Output({ task }) {
   const [raw, setRaw] = useState(false);
-  const [later, setLater] = useState([]);
+  const [later, setLater] = useState({}); // the pages after the first, by the first page's path
   // `peek` keeps this read from starting the result's retention, so that its producer can still fetch it.
   const path = (offset) => taskPath(task.id, "/output", { offset, raw, peek: true });
   const read = useRead(path(0), task.sequence);
   if (read.data?.total_chars === 0) return null;
 
-  const pages = [read.data, ...later];
+  const pages = [read.data, ...(later[read.path] ?? [])];
   const { next_offset, total_chars, had_fence } = pages.at(-1) ?? {};
   const showMore = () =>
     call("GET", path(next_offset)).then(
-      (page) => setLater([...later, page]),
+      (page) => setLater({ ...later, [read.path]: [...pages.slice(1), page] }),
       (error) => say(error.message, "bad"),
     );
-  function switchRaw() {
-    setLater([]);
-    setRaw(!raw);
-  }
+  const switchRaw = () => setRaw(!raw);
   return card(
     task.error ? "Partial output" : raw ? "Whole output" : "Result",
     (had_fence || raw) && h("button.link", { onClick: switchRaw }, raw ? "Show the result" : "Show the whole output"),

@@ -4,7 +4,7 @@ import { useLayoutEffect, useRef } from "preact/hooks";
 import { Button, valuesOf } from "../lib/actions.js";
 import { a, go, h, link } from "../lib/dom.js";
 import { query, useNow, useRead } from "../lib/server.js";
-import { count, given, number, stateName, subagentName, sum } from "../lib/words.js";
+import { count, dateOf, given, number, stateName, subagentName, sum } from "../lib/words.js";
 import { Rows, empty, heading, loaded } from "../parts/basics.js";
 import { FILTER_NAMES, cancelAll, columnNames, retryAll, taskRow } from "../parts/tasks.js";
 
@@ -93,10 +93,10 @@ export function Tasks({ params: { before, ...filter } }) {
   ];
 }
 
-/** Writes milliseconds since the epoch as a box for a local time takes them. */
-function localTime(ms) {
-  const time = new Date(Number(ms));
-  return ms && time.getTime() ? new Date(time - time.getTimezoneOffset() * 60_000).toISOString().slice(0, 16) : "";
+/** Writes a time of the address in the form that a `datetime-local` input takes. */
+function localTime(text) {
+  const time = dateOf(text);
+  return time.getTime() ? new Date(time - time.getTimezoneOffset() * 60_000).toISOString().slice(0, 16) : "";
 }
 
 function filters(filter, groupsBy) {
@@ -147,7 +147,8 @@ function filters(filter, groupsBy) {
   ];
 }
 
-// Its value changes with each digit, so a new input would lose the focus. An update leaves a half-typed time alone.
+// Unlike the other boxes, this one is not made anew when its value changes. That happens with each digit, and a new
+// input would lose the focus.
 function TimeBox({ name, value }) {
   const box = useRef();
   useLayoutEffect(() => void (box.current.value === value || (box.current.value = value)), [value]);

@@ -24,9 +24,7 @@ export function Tenants({ params: { name, search = name, order = search ? null :
   const tabs = Object.entries(ORDERS).map(([key, label]) => [label, [link("tenants", { order: key }), key === order]]);
   const whenEmpty = search
     ? empty(name ? "Not found" : "No tenant's name begins so")
-    : order === "name"
-      ? empty("No tenants", h("p", "Give a task a tenant, and it shows here."))
-      : empty("No tenant has spent anything yet");
+    : empty("No tenants", h("p", "Give a task a tenant, and it shows here."));
   return [
     heading(
       "Tenants",

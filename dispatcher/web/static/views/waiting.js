@@ -1,5 +1,6 @@
-// Lists the tasks behind a count of waiters whose reason is not stored with them, as for a model's queue.
+// Lists a model's queue, or the tasks that wait for a reason that the Tasks view cannot filter by.
 
+import { useRef } from "preact/hooks";
 import { Button, act } from "../lib/actions.js";
 import { a, h, link } from "../lib/dom.js";
 import { feed, query, useNow, useRead } from "../lib/server.js";
@@ -17,18 +18,20 @@ export function Waiting({ params: { reason, model } }) {
     ? sum(waiting, (wait) => (wait.reason === reason && (!model || wait.model === model) ? wait.count : 0))
     : (status.pools.find((pool) => pool.model === model)?.waiting ?? 0);
   const why = reason ? reasonLabel(reason) : "in the queue";
-  const cancel = () =>
-    act({
+  const onScreen = useRef([]);
+  function cancel() {
+    const ids = onScreen.current.map((task) => task.id);
+    return act({
       ask: {
-        title: `Cancel the ${count(tasks.length, "task")} listed?`,
+        title: `Cancel the ${count(ids.length, "task")} listed?`,
         scope: { Waiting: why, Model: model },
         text: "They stop at once, with all their descendants, even if they have started since.",
-        action: `Cancel ${count(tasks.length, "task")}`,
+        action: `Cancel ${count(ids.length, "task")}`,
         danger: true,
       },
-      send: (request) =>
-        request("POST", "api/bulk/cancel-ids", { ids: tasks.map((task) => task.id) }).then(() => "They are cancelled."),
+      send: (request) => request("POST", "api/bulk/cancel-ids", { ids }).then(() => "They are cancelled."),
     });
+  }
   return [
     heading(
       `Waiting: ${why}`,
@@ -44,6 +47,7 @@ export function Waiting({ params: { reason, model } }) {
           key: read.path,
           class: "table",
           items: tasks,
+          onScreen,
           whenEmpty: empty("None waits for that now"),
           row: (task) => taskRow(task, now, { wide: true }),
         }),
