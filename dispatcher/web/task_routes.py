@@ -198,7 +198,7 @@ async def stream_task(
 
 @router.get("/tasks/{id}/tail")
 async def get_tail(site: CurrentSite, task_id: Id) -> Tail:
-    """The end of the stream's text, for a reader that polls. The first answer may be behind."""
+    """The end of the stream's text, for a reader that polls. The first answer may still be empty."""
     return await site.feed.tail(task_id)
 
 
@@ -444,7 +444,7 @@ async def list_tasks(site: CurrentSite, page: Annotated[_PageOfTasks, Query()]) 
 
 @router.get("/waiters")
 async def list_waiters(site: CurrentSite, reason: WaitingOn | None = None, model: str | None = None) -> list[Task]:
-    """Up to 100 of the tasks behind a count of the event `fleet`'s `waiting`. With no reason, the model's queue."""
+    """Up to 100 of the tasks that wait for a `reason`. With no reason, the first of the model's queue."""
     return await site.client._waiters(reason, model)
 
 
@@ -489,7 +489,7 @@ async def retry_all(site: CurrentSite, selection: Selection) -> Retried:
 
 @router.post("/bulk/cancel")
 async def cancel_all(site: CurrentSite, selection: Selection) -> Cancelled:
-    """Cancels every live task that matches. `{"state": "live"}` names them all."""
+    """Cancels every live task that matches. To cancel all of the fleet's, send `{"state": "live"}`."""
     return Cancelled(await site.client.cancel_all(**selection.given()))
 
 

@@ -262,7 +262,8 @@ def _check_the_index(entries, unlisted, tasks):
         facts = state, task.get("subagent", ""), task.get("model", ""), int(task["seq"]), task_id
         expected += [(scope, *facts) for scope in scopes if scope]
     marks = {entry for entry in entries if entry.startswith("m\t")}
-    marked = [t for t in tasks.values() if int(t["seq"]) * 0.6180339887498949 % 1 < 1 / 16 and "run" not in t]
+    not_batches = [task for task in tasks.values() if task.get("subagent") != "@batch"]
+    marked = [task for task in not_batches if int(task["seq"]) * 0.6180339887498949 % 1 < 1 / 16]
     assert marks == {f"m\t{int(t['created_at']):013}\t{int(t['seq']):013}" for t in marked}, "a time mark is wrong"
     split = [entry.split("\t") for entry in entries if entry not in marks]
     found = [tuple(e) if len(e) == 2 else (e[0], e[2], e[4], e[5], int(e[7]), e[8]) for e in split]
