@@ -67,9 +67,9 @@ class TranscriptWriter:
         self._urgent: bool | None = None  # whether the scheduled send is urgent; None if none is scheduled
         self._has_sent_text = False  # the reply to the first text says whether the task is followed
         self._closed = False
-        self._has_sent_prompt = False  # a reader holds a copy for each time, so a long one is given whole only once
+        self._has_sent_prompt = False  # readers copy the prompt for each reference, so a long one gets only one
         self._results: dict[int, int] = {}  # the hash of each tool's result -> its step
-        self._preamble: dict[str, str] = {}  # the latest system prompt and tools that are on record
+        self._preamble: dict[str, str] = {}  # the system prompt and the tools that the transcript last showed
 
     def output(self, text: str) -> None:
         """Appends text to the task's own output."""
@@ -224,7 +224,7 @@ class TranscriptWriter:
 
 @dataclass(slots=True)
 class Receipt:
-    """What a provider has said about a call, beyond its answer and its totals."""
+    """The details of a call that its provider reports: its id, the model and tier that served it, and cache use."""
 
     request_id: str | None = None
     served_by: str | None = None
@@ -236,7 +236,7 @@ class Receipt:
         self.request_id = next(filter(None, map(headers.get, _REQUEST_ID_HEADERS)), None)
 
     def read_reply(self, reply_id: object, model: object) -> None:
-        """Takes the names in a reply's body. Its id stands in where no header has one, as at OpenRouter."""
+        """Notes the id and the model in a reply's body. The id is used if no header had one, as at OpenRouter."""
         self.request_id = self.request_id or (reply_id if isinstance(reply_id, str) else None)
         self.served_by = model if isinstance(model, str) else None
 

@@ -172,9 +172,10 @@ class Attempt:
         network: bool = False,
         **streams: Any,
     ) -> int:
-        """Does `run_program` in the task's folder, inside its sandbox if it has one. `env` adds variables.
+        """Calls `run_program` in the task's folder, inside its sandbox if it has one. `env` adds variables.
 
-        With `gateway` the program can call a model, and otherwise it gets no secret. `network` opens the sandbox's.
+        With `gateway` the program can call a model, and otherwise it gets no secret. `network` lets it out of the
+        sandbox's own network.
         """
         streams.setdefault("idle_seconds", self.host.live.settings.idle_debounce_ms / 1000)
         env = {"PWD": self.as_seen(self.workdir), **(env or {})}
@@ -206,7 +207,7 @@ class Attempt:
         self.progress.wrote(text)
 
     def stream(self, text: str) -> None:
-        """Does a `write`, and also sends the text to the task's stream."""
+        """Calls `write`, and also sends the text to the task's stream."""
         self.write(text)
         self.transcript.output(text)
 

@@ -1,4 +1,4 @@
-"""One model call through the gateway: bounded, sent to its provider, passed back as it comes, and charged."""
+"""Makes one model call for a client: bounds it, sends it to its provider, relays the reply, and charges it."""
 
 from __future__ import annotations
 
@@ -67,14 +67,14 @@ _PER_HOP = frozenset(
 _NOT_FOR_PROVIDERS = _PER_HOP | {*KEY_HEADERS, INTENDED_ORIGIN, STEP_HEADER}
 _REPLAYED_HEADERS = ("content-type", "request-id", "x-request-id")  # the others, such as rate limits, go out of date
 
-_HAVE_TIERS = ("/chat/completions", "/responses")
+_PATHS_WITH_TIERS = ("/chat/completions", "/responses")
 _TOOL_NAME_CHARS = 100
-_PROGRAM_OUTPUT_CAP = 32_000  # for a coding agent that sends none. It writes whole files, and the others ask for this
+_PROGRAM_OUTPUT_CAP = 32_000  # for a coding agent that sends no cap. It is the cap that the other programs send
 _refusing_stream_options = WeakSet[Provider]()
 
 
 class MeteredCall:
-    """A client's request as a `Call` for the Meter: its upper bound, the cap that it is sent with, and its usage."""
+    """Implements the Meter's `Call` for a client's request: bounds it, sends it with a cap, and reports its usage."""
 
     def __init__(
         self,
@@ -105,7 +105,7 @@ class MeteredCall:
             bound = max(bound, provider.context_window)
         elif billables.unseen_input:
             unbounded = f"the size of {billables.unseen_input}, as {model} has no contextWindow under models:"
-        # A trial that is cut would stay in a stored conversation, run the provider's tools twice, or go unseen.
+        # No trial cap for these: a cut answer would stay in a stored conversation, rerun server tools, or go unseen.
         has_one_try = billables.unseen_input or billables.has_server_tools or self._body.get("background")
         is_uncapped_program = self._caller.attempt.subagent.kind == "program" and not billables.max_output
         return CallEstimate(
@@ -184,9 +184,10 @@ class MeteredCall:
 
     @property
     def _wants_flex(self) -> bool:
-        """A request that names a tier keeps it."""
+        """Whether the role asks for the flex tier. A request that names a tier of its own keeps that."""
         provider, is_open = self._relay.provider, self._body.get("service_tier") in (None, "auto")
-        return provider.config.tier == "flex" and provider.has_flex and self._endpoint.path in _HAVE_TIERS and is_open
+        is_offered = provider.has_flex and self._endpoint.path in _PATHS_WITH_TIERS
+        return provider.config.tier == "flex" and is_offered and is_open
 
     async def send_trivial(self, reservation: CallReservation) -> None:
         endpoint, cap = self._endpoint, reservation.max_output
@@ -444,7 +445,7 @@ class Relay:
         *,
         is_first: bool,
     ) -> CallFailedError:
-        """Judges an error that came inside a reply whose status is 200."""
+        """Classifies an error that came inside a reply whose status is 200."""
         self._last_error = response.status, headers, self._redact(unsent)
         began = bool(answer.usage or answer.written_bytes)
         failure = from_http(None, response.headers, answer.error, in_stream=True, began=began, is_first=is_first)

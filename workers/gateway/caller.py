@@ -1,4 +1,4 @@
-"""One attempt as a client of the gateway: its key, its programs' environment, and what its calls do to the attempt."""
+"""Connects one attempt to the gateway: holds its key, tracks its open calls, and stops it once its budget is spent."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class GatewayCaller:
         self.cache_key: str | None = None
         self.stored = StoredObjects(store, attempt.claim)
         self.counts = new_counts()  # the provider's counts of the latest calls' input
-        # The conversations that the transcript has from their start (sent.py), if none can have begun before.
+        # The hash of each conversation's first message (sent.py). None if one may have begun before this attempt.
         self.openings: set[int] | None = None if attempt.checkpoint or attempt.task.follows else set()
         self._store = store
         self._worker_loop = worker_loop
@@ -101,7 +101,7 @@ class GatewayCaller:
     def replay(self) -> Replay:
         return Replay(self._store, self.attempt)
 
-    async def announce(self, request: dict[str, Any]) -> None:
+    async def run_before_call(self, request: dict[str, Any]) -> None:
         """Runs `before_call` on the worker's loop, and waits for it."""
         if before_call := self.before_call:
             await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(before_call(request), self._worker_loop))

@@ -67,7 +67,7 @@ class Recording:
 
 
 class Replay:
-    """One attempt's view of its task's kept answers. It is used on the gateway's thread."""
+    """Finds and stores a task's kept answers, for one attempt. It is used on the gateway's thread."""
 
     def __init__(self, store: Store, attempt: Attempt) -> None:
         self._store = store.attempts

@@ -148,7 +148,7 @@ class _Server:
             if not isinstance(endpoint, MeteredEndpoint):
                 return await self._call(caller, request.method, relay, endpoint, raw, body, None)
             reply.keep_alive()
-            await caller.announce(body)
+            await caller.run_before_call(body)
             if caller.cache_key and "prompt_cache_key" in body:
                 raw = write_object(body := body | {"prompt_cache_key": caller.cache_key})
             head = provider.key, endpoint.path, request.query_string, *map(request.headers.get, _DECIDING_HEADERS)

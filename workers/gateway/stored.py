@@ -46,7 +46,7 @@ _IDS_A_CALL = 200
 
 
 class StoredObjects:
-    """The ids of what one session has made. Redis keeps them, so later attempts and tasks of the session have them."""
+    """Tracks the ids of the objects that one session has made. Redis keeps them for its later attempts and tasks."""
 
     def __init__(self, store: Store, claim: Claim) -> None:
         self._store = store

@@ -171,7 +171,7 @@ class TaskWorker(ArqWorker):
         return self._suspects_wait and self._claiming() and self._host.capacity.free == self._host.capacity.limit
 
     async def _exchange_ahead(self) -> None:
-        """Sends a full list of outcomes behind the main loop's exchange, which spares Redis an idle round trip."""
+        """Sends a full list of outcomes without waiting for the main loop's exchange, so that Redis is never idle."""
         while True:
             await self._list_is_full.wait()
             self._list_is_full.clear()

@@ -62,9 +62,9 @@ class _Period(NamedTuple):
     unconfirmed: int
     reserved: int
     allowance: int
-    wanted: int  # by the first call that waits
+    wanted: int  # the amount that the first waiting call needs
     wanted_since: int
-    waiting: int  # calls
+    waiting: int  # how many calls wait
     limit: int | None = None
 
 
@@ -93,7 +93,7 @@ def _headroom(own: _Period, others: _Others, lately_spent: int) -> int:
 
 
 class Ledger:
-    """A worker's part in its workspace's ledger. The file is made only once there is a daily or monthly limit."""
+    """Keeps this stack's rows of the ledger up to date. The file is made only once a daily or monthly limit is set."""
 
     def __init__(self, store: Store, live: LiveSettings, workspace: Path) -> None:
         self._store, self._live = store, live
@@ -123,7 +123,7 @@ class Ledger:
                 await self._round(is_leaving=True)
 
     async def _round(self, *, is_leaving: bool = False) -> bool:
-        """Tells the ledger of this stack, and Redis of the ledger. Returns whether any period has a limit."""
+        """Writes this stack's spend to the file, and its allowances to Redis. Returns whether a period has a limit."""
         if not await self._periods():
             return False
         with self._errors():

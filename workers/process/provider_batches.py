@@ -37,7 +37,7 @@ _HTTP_SECONDS = 120
 _UNANSWERED_MS = 5 * 60_000
 _GIVE_UP_MS = 26 * 3_600_000  # a batch ends within a day, so one that cannot be read for this long is lost
 _LINES_A_CALL = 50
-_NO_MORE_BATCHES = 2  # as a line's misses, it makes its step call in another way
+_NO_MORE_BATCHES = 2  # a line with this many misses is not batched again: its step makes an ordinary call
 
 
 async def tend_provider_batches(host: Host, worker: str) -> None:
@@ -113,7 +113,7 @@ class _Calls:
 
 
 class _Look:
-    """Takes one batch as far as it can go now."""
+    """Advances one batch through as many states as it can now."""
 
     def __init__(self, provider: Provider, api: BatchApi, call: _Calls, due: dict[str, Any]) -> None:
         self._provider, self._api, self._call, self._due = provider, api, call, due

@@ -163,7 +163,7 @@ async def run_worker(
 
 
 def _default_max_jobs(config: FleetConfig) -> int:
-    """Leaves room for what `auto` may find, or for a --concurrency, unless that could start as many programs."""
+    """Returns the default --max-jobs. It is higher for --concurrency, and for `auto` on models that run no program."""
     if isinstance(slots := config.published.own_slots, int):
         return max(2 * slots, DEFAULT_MAX_JOBS)
     has_auto = any(map(config.is_auto, config.models))
@@ -247,7 +247,7 @@ def resolve_only(role: Role, names: Iterable[str]) -> frozenset[str]:
             found = [wanted]
         if len(found) != 1:
             known = ", ".join(found or [*sorted(role.subagents), PLANNER, DELEGATE])
-            raise ConfigError(f"--only {name!r} names no one subagent: choose from {known}")
+            raise ConfigError(f"--only {name!r} must name exactly one subagent: choose from {known}")
         ids.add(found[0])
     return frozenset(ids)
 
@@ -263,7 +263,7 @@ async def _follow_abilities(host: Host, runners: Runners, publish: Callable[[], 
     """Keeps `host.serves` up to date.
 
     A change of the settings can move a subagent to a model whose key is missing. After a task could not be set up, its
-    subagent is left out until a trial works.
+    subagent is left out until `can_set_up` succeeds.
     """
     while True:
         await first_of(host.recheck.wait(), seconds=_TROUBLE_POLL_SECONDS if host.trouble else None)

@@ -130,7 +130,7 @@ class Driver:
         await self._watch.changed(self._attempt.host.live.settings.watchdog_interval_ms / 1000)
 
     async def _advance(self) -> bool:
-        """Moves on the items whose steps have ended, and takes up new ones. Says whether steps are still to end."""
+        """Queues each item's next step as its last one ends, and starts new items. Returns whether steps remain."""
         feed, submitted = self._feed, self._submitted
         async for step in feed.read():
             if feed.is_over(step.item):
@@ -169,7 +169,7 @@ class Driver:
         try:
             while True:
                 steps = await self._take_alike(queue, most)
-                count = await self._patiently(partial(self._submit, steps))
+                count = await self._retry_while_full(partial(self._submit, steps))
                 self._submitted += count
                 for step in steps[count:]:
                     self._unaccepted[step.key] = step
@@ -219,14 +219,14 @@ class Driver:
             exact = await self._feed.exact_output(source) if source else None
             return _NewStep(self._id_of(fields).encode(), as_bytes(prompt), fields, item, exact)
         except _STEP_ERRORS as error:
-            await self._patiently(partial(self._refuse, fields, error))
+            await self._retry_while_full(partial(self._refuse, fields, error))
             self._submitted += 1
             return None
 
     def _id_of(self, step: StepFields) -> str:
         return f"{self._prefix}-{step['item']}-{step['stage']}"
 
-    async def _patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def _retry_while_full(self, call: Callable[[], Awaitable[T]]) -> T:
         """Repeats a call while Redis is full, but for at most `waiterTtlMs`, since this batch may be what fills it."""
         deadline = None
         while True:

@@ -1,4 +1,4 @@
-"""Validates a handler's arguments as a table's cells need it, where every value is text that a person typed or saved.
+"""Validates a handler's arguments when they may be a table's cells: text that a person typed or a spreadsheet saved.
 
 pydantic alone refuses some cells whose meaning is plain, such as an empty one, and misreads others, such as a
 spreadsheet's day number for a date. `validate` tidies the first kind, and refuses the second.

@@ -45,7 +45,7 @@ class ToolWorkspace:
         An absolute path is accepted only for an input or a kept reply. An input can also be named by its
         relative name, unless the working folder has a file of that name.
         """
-        path = self.outside(path)
+        path = self.from_sandbox(path)
         for root in (self.inputs, self._kept and Path(self._kept.name)):
             if root and (path + "/").startswith(f"{root}/"):
                 return root, path[len(str(root)) :].lstrip("/")
@@ -53,7 +53,7 @@ class ToolWorkspace:
             return self.inputs, path
         return self.cwd, path
 
-    def outside(self, path: str) -> str:
+    def from_sandbox(self, path: str) -> str:
         """Turns a path that a sandboxed command has printed, such as /task/work/a.py, into one that the tools take."""
         if not self.sandbox:
             return path
@@ -134,13 +134,13 @@ async def read(workspace: ToolWorkspace, args: ReadArguments) -> str | ToolReply
 @tool("Write")
 async def write(workspace: ToolWorkspace, args: WriteArguments) -> str:
     """Create or replace a file in the working folder. Missing folders are created."""
-    return await asyncio.to_thread(_write, workspace.writable(), workspace.outside(args.path), args)
+    return await asyncio.to_thread(_write, workspace.writable(), workspace.from_sandbox(args.path), args)
 
 
 @tool("Edit")
 async def edit(workspace: ToolWorkspace, args: EditArguments) -> str:
     """Replace exact text in a file in the working folder. old_string must occur once, unless replace_all is set."""
-    return await asyncio.to_thread(_edit, workspace.writable(), workspace.outside(args.path), args)
+    return await asyncio.to_thread(_edit, workspace.writable(), workspace.from_sandbox(args.path), args)
 
 
 def _read(workspace: ToolWorkspace, args: ReadArguments) -> str | ToolReply:
