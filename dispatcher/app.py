@@ -21,7 +21,7 @@ import threading
 import time
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
@@ -52,11 +52,19 @@ from dispatcher.batches.stages import Item, each_item
 from dispatcher.client import Dispatcher
 from dispatcher.client.blocking import SyncDispatcher
 from dispatcher.client.specs import Prompt, TaskOptions
-from dispatcher.config import Settings
+from dispatcher.config import FleetConfig, Settings
 from dispatcher.config.role import CALLED_ON_IMPORT
-from dispatcher.config.values import unknown_name
+from dispatcher.config.settings import PRESETS
+from dispatcher.config.values import unknown_name, validated
 from dispatcher.context import Context, SyncContext, current_context
-from dispatcher.errors import ConfigError, DispatchError, InvalidInputError, TaskFailedError, refuse_unknown
+from dispatcher.errors import (
+    BudgetExceededError,
+    ConfigError,
+    DispatchError,
+    InvalidInputError,
+    TaskFailedError,
+    refuse_unknown,
+)
 from dispatcher.local.stack import find_running_stack
 from dispatcher.names import redis_url_from_env, subagent_id
 from dispatcher.results.output import schema_of
@@ -84,6 +92,7 @@ is_importing: ContextVar[bool] = ContextVar("is_importing", default=False)
 
 _ANY_JSON = str | int | float | bool | list[Any] | dict[str, Any] | None  # the result type of an untyped function
 _UNTYPED = (inspect.Parameter.empty, Any, "Any", object)
+_SPENDING_LIMIT = re.compile(r"max(Cost|InputTokens|OutputTokens|TotalSessions)Per\w+")
 _POLL_SECONDS = 0.05
 
 
@@ -253,9 +262,9 @@ class App:
     # The fleet
 
     async def _client_for(self, needs: str | None) -> Dispatcher:
-        return (self._ready_connection() or await asyncio.to_thread(self._connect, needs)).client
+        return (self._ready_connection(needs) or await asyncio.to_thread(self._connect, needs)).client
 
-    def _ready_connection(self) -> _Connection | None:
+    def _ready_connection(self, needs: str | None) -> _Connection | None:
         """Returns the connection if it can run the App as it is defined now. Raises where no call may be made."""
         if is_importing.get():
             raise ConfigError(CALLED_ON_IMPORT)
@@ -266,7 +275,9 @@ class App:
                 "a worker called a task from outside any task, where no budget or tenant would cover it. "
                 "Start threads with asyncio.to_thread, or in contextvars.copy_context().run"
             )
-        return connection if connection and connection.definitions in (None, len(self._lines)) else None
+        if not connection or (needs and connection.has_unchecked_limits):
+            return None
+        return connection if connection.definitions in (None, len(self._lines)) else None
 
     def _notice_changed_cells(self) -> None:
         """Has the next call restart a notebook's worker if its versions, by which `map` keeps results, are outdated."""
@@ -276,16 +287,21 @@ class App:
     def _connect(self, needs: str | None) -> _Connection:
         """Connects to the fleet, or starts a stack that can run the subagent `needs`. It blocks."""
         with self._lock:
-            if ready := self._ready_connection():
+            if ready := self._ready_connection(needs):
                 return ready
             old, definitions = self._connection, len(self._lines)
-            if url := not old and redis_url_from_env():
-                return self._keep(_Connection(SyncDispatcher(url)))
-            if not old and (path := self._role_path()):
-                if url := _url_of_up(path):
-                    return self._keep(_Connection(SyncDispatcher(url)))
+            url = None if old else redis_url_from_env()
+            if not (old or url) and (path := self._role_path()) and not (url := _url_of_up(path)):
                 stack = SyncDispatcher.local(path, document=self._document(path.name), needs=[needs] if needs else ())
                 return self._keep(_Connection(stack, definitions))
+            if url:
+                old = self._keep(_Connection(SyncDispatcher(url)))
+                old.has_unchecked_limits = True
+            if old and old.definitions is None:
+                if needs:  # `client` is let through, since it may be wanted to set the limits
+                    self._check_limits(old.blocking.config())
+                    old.has_unchecked_limits = False
+                return old
             # The worker has to run in this process. It is imported by name, since it stands in a higher layer.
             in_process = import_module("dispatcher.in_process")
             if not (old and old.worker):
@@ -298,16 +314,20 @@ class App:
             old.definitions = definitions
             return old
 
-    def _stack_for_map(self, needs: str) -> Callable[..., AbstractAsyncContextManager[Dispatcher]] | None:
-        """Returns how to start a stack for one `map`, or None if there is a fleet, or no file for workers to import.
-
-        The App's own stack is lost with its process, and with it the batches that a `map` has at a provider.
-        """
-        self._ready_connection()
-        has_fleet = self._connection.definitions is None if self._connection else redis_url_from_env()
-        if has_fleet or not (path := self._role_path()) or _url_of_up(path):
-            return None
-        return partial(Dispatcher.local, path, document=self._document(path.name), needs=[needs])
+    def _check_limits(self, fleet: FleetConfig) -> None:
+        """Refuses a fleet whose role lets more be spent than the App does. An operator's own values stand."""
+        settings = dict(cast("dict[str, Any]", self._blocks["dispatch"]))
+        preset = PRESETS.get(settings.pop("preset", ""), {})
+        limits = {key: value for key, value in (preset | settings).items() if _SPENDING_LIMIT.fullmatch(key)}
+        ours, theirs = validated(Settings, limits, "App: ").model_dump(), fleet.settings.model_dump()
+        for key in limits:
+            is_looser = ours[key] is not None and (theirs[key] is None or theirs[key] > ours[key])
+            if is_looser and fleet.sources[key] not in ("live", "environment"):
+                raise ConfigError(
+                    f"the App has {key}={ours[key]:g}, but the fleet that would run its tasks has "
+                    f"{'no such limit' if theirs[key] is None else f'{theirs[key]:g}'}: publish the App's limits with "
+                    f"`dispatcher config apply --role FILE:APP`, or take {key} out of the App"
+                )
 
     def _keep(self, connection: _Connection) -> _Connection:
         """Uses the connection until the process exits, or the App is dropped."""
@@ -354,7 +374,7 @@ class Runnable(Generic[P, R]):
         action = partial(self._run, self._prompt(*args, **kwargs))
         if (ctx := current_context.get()) is not None:
             return _call_from_thread(ctx, action)
-        connection = self._app._ready_connection() or self._app._connect(self.name)
+        connection = self._app._ready_connection(self.name) or self._app._connect(self.name)
         _refuse_to_block(connection.loop)
         return connection.blocking._call(action)
 
@@ -392,15 +412,12 @@ class Runnable(Generic[P, R]):
             items = each_item(items, _as_json if given.get("prompt") else self._item)
         if out is not None:
             self._app._notice_changed_cells()
-        has_deadline = given.get("by") is not None and current_context.get() is None
-        if out is not None and has_deadline and (start_stack := self._app._stack_for_map(self.name)):
-            from dispatcher.batches.map import run_map
-
-            root = Path(given.pop("root", ""))
-            report = await run_map(start_stack, self.name, items, Path(out), cast("MapOptions", given), root)
-        else:
-            report = await self._call(partial(_map, self.name, items, out, given))
-        report = self._with_typed_results(report)
+        elif given.get("by") is not None and current_context.get() is None:
+            raise InvalidInputError(
+                "by= needs out=: without that file, a rerun after a kill cannot find the provider's batches, and would "
+                "pay for them again"
+            )
+        report = self._with_typed_results(await self._call(partial(_map, self.name, items, out, given)))
         if not report.ok and (cause := report.stopped or next(iter(report.errors), None)):
             log.warning("%s: %d of %d items are done: %s", self.name, report.done, report.total, cause.message)
         return cast("TypedReport[R]", report)
@@ -596,10 +613,9 @@ async def _map(
     stage = {"name": "map", "subagent": name, **{key: options.pop(key, None) for key in ("prompt", "schema")}}
     batch = await target.orchestrate(items, [stage], **options)
     stopped = batch.error if batch.error and batch.error.code != "items_failed" else None
-    cost = round(sum(batch.costs), 9)
-    return MapReport(
-        "", batch.total, batch.done, batch.failed, cost, None, stopped, None, [], batch.results, batch.errors
-    )
+    over_budget = sum(each.code == BudgetExceededError.code for each in batch.errors)
+    counts, cost = (batch.total, batch.done, batch.failed - over_budget), round(sum(batch.costs), 9)
+    return MapReport("", *counts, cost, None, stopped, None, [], batch.results, batch.errors, over_budget=over_budget)
 
 
 def _as_json(item: Any) -> Any:
@@ -707,6 +723,7 @@ class _Connection:
         self.definitions = definitions  # how many of the App's definitions its own stack has; None for a fleet
         self.worker = worker  # the stack's ReplaceableWorker, if that runs in this process
         self.loop = loop  # of a test's worker
+        self.has_unchecked_limits = False  # true for a fleet, until its limits have been compared with the App's
         self._pid = os.getpid()
 
     def close_at_exit(self) -> None:

@@ -9,7 +9,8 @@ import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,11 +18,12 @@ import structlog
 
 from dispatcher.app import App
 from dispatcher.client import Dispatcher
+from dispatcher.client.blocking import SyncDispatcher
 from dispatcher.config import Role
 from dispatcher.config.loader import role_from
 from dispatcher.context import current_context
 from dispatcher.local import import_own_workers
-from dispatcher.local.stack import redis_alone
+from dispatcher.local.stack import redis_alone, take_over
 from dispatcher.names import DEFAULT_NAMESPACE
 
 import_own_workers()
@@ -37,7 +39,8 @@ objects = SimpleNamespace()  # a role refers to code by name, so `named` stores 
 class ReplaceableWorker:
     """The worker of an App's own stack. It is replaced when the App changes, and the queue and the spend stay."""
 
-    def __init__(self) -> None:
+    def __init__(self, data: Path | None = None) -> None:
+        self._data = data  # as in `local_stack`
         self._running = AsyncExitStack()
         self._functions: list[Callable[..., Any]] = []  # the handlers and tools of a notebook's App
         self._cells: list[object] = []  # what those used when the worker started
@@ -53,7 +56,7 @@ class ReplaceableWorker:
     @asynccontextmanager
     async def stack(self) -> AsyncIterator[Dispatcher]:
         """Starts a private Redis, and yields a client of it. There is no worker until `deploy`."""
-        async with redis_alone() as url, Dispatcher(url, DEFAULT_NAMESPACE) as client, self._running:
+        async with redis_alone(data=self._data) as url, Dispatcher(url, DEFAULT_NAMESPACE) as client, self._running:
             yield client
 
     async def deploy(self, app: App, client: Dispatcher) -> None:
@@ -61,16 +64,32 @@ class ReplaceableWorker:
         await self._running.aclose()
         # Only the App's code is kept, so that dropping the App stops its stack.
         path = app._folder / self._running.enter_context(named(SimpleNamespace(code=app.code)))
-        role = role_from(app._document(path.name), path, model=None, env=os.environ)
+        document = app._document(path.name) | ({"schedules": None} if self._data else {})
+        role = role_from(document, path, model=None, env=os.environ)
         if app._is_in_notebook:
             named_code = [(each.handler, *each.python_tools) for each in role.subagents.values()]
             self._functions = [load_object(each, role.folder, "code") for own in named_code for each in own if each]
             self._cells = [*map(describe_cells, self._functions)]
         await client._store.publish(role, check_prices=True, own_slots="auto")
+        if self._data:
+            await take_over(client._store)
+        client._start_map_stack = partial(_map_stack, weakref.ref(app))
         worker = running_worker(
             role, client._url, client._namespace, is_private=True, is_local=True, publishes_tools=False
         )
         await self._running.enter_async_context(worker)
+
+
+@asynccontextmanager
+async def _map_stack(app: Callable[[], Any], data: Path, _needs: list[str]) -> AsyncIterator[Dispatcher]:
+    """Runs a second stack for one `map`. Like the App's first, it has a thread, so a task cannot block the caller."""
+    worker = ReplaceableWorker(data)
+    blocking = SyncDispatcher._with_stack(worker.stack)  # not in a thread, where a cancel would leave it running
+    try:
+        await asyncio.to_thread(blocking._call, partial(worker.deploy, app()))
+        yield blocking._thread().client
+    finally:
+        await asyncio.to_thread(blocking.close)
 
 
 @asynccontextmanager

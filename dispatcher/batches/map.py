@@ -58,9 +58,8 @@ from dispatcher.types import NANOS_PER_DOLLAR, PeriodUsage, RequestUsage, Saving
 
 log = logging.getLogger("dispatcher.map")
 
-CHANGED = (
-    "changed"  # as a code for `retry`, it selects the outputs of another prompt, or another version of the subagent
-)
+# As a code for `retry`, this selects the outputs of another prompt, or of another version of the subagent.
+CHANGED = "changed"
 _CHOICES = f"--keep to keep them, --retry {CHANGED} to redo those, or --fresh to redo everything"
 _CHECK_SECONDS = 0.25
 _GATHER_SECONDS = 0.02  # steps that end this close together are read in one call
@@ -112,6 +111,7 @@ class MapProgress:
     usage: RequestUsage
     waiting_on: Limit | None  # the limit that keeps it from going faster
     batched: int = 0  # calls that are in providers' batches
+    over_budget: int = 0  # items that a budget has stopped in this run, which do not count as failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +130,7 @@ class MapReport:
     results: list[Any] = field(repr=False)
     errors: list[ItemError] = field(repr=False)
     saved: Savings | None = None  # in this run; None inside a task, whose request's usage has it
+    over_budget: int = 0  # items that a budget stopped or refused; `errors` lists them, but they do not count as failed
 
     @property
     def ok(self) -> bool:
@@ -137,27 +138,20 @@ class MapReport:
 
 
 async def run_map(
-    client: BatchClient | Callable[..., AbstractAsyncContextManager[BatchClient]],
+    connect: Callable[[MapJob], AbstractAsyncContextManager[BatchClient]],
     subagent: str,
     items: Iterable[Any] | os.PathLike[str],
     out: Path,
     options: MapOptions,
     root: Path,
 ) -> MapReport:
-    """Runs `map` for a Python caller. The command line makes its `MapJob` before it connects, and then a `MapRun`.
-
-    In place of a `client` it takes a function that starts a stack, whose `data` is then kept beside the output.
-    """
+    """Runs `map` for a Python caller. The command line makes its `MapJob` before it connects, and then a `MapRun`."""
     try:
         job = await asyncio.to_thread(MapJob, subagent, items, out, options, root)
         with ExitStack() as exits:
             await asyncio.to_thread(exits.enter_context, job.output)
-            if not callable(client):
+            async with connect(job) as client:
                 return await MapRun(client, job, _as_keywords).run()
-            data = exits.enter_context(job.own_queue(has_fleet=False))
-            is_paused = bool(data and data.exists())
-            async with client(data=data) as own:
-                return await MapRun(own, job, _as_keywords, is_paused=is_paused).run()
     except InvalidInputError as error:
         error.args = (_as_keywords(str(error)),)
         raise
@@ -198,12 +192,19 @@ class MapJob:
         attached = attach(items, root, options.get("input_field"), options.get("cwd_field"))
         self.output = OutputFile(out, attached, stages, fresh=options.get("fresh", False))
         self.decimal_commas = is_file and has_doubtful_points(row.item.value for row in self.output.rows)
+        self.subagents = [str(stage.subagent) for stage in stages]
+        self.has_own_stack = False
+
+    @property
+    def needs_lasting_queue(self) -> bool:
+        """Says whether it may send providers' batches, or has to go on with the queue of an earlier run's stack."""
+        return self.by_ms is not None or (self.output.needs_queue and self.output.disk.queue.exists())
 
     @contextmanager
-    def own_queue(self, *, has_fleet: bool) -> Iterator[Path | None]:
-        """Yields the folder for the queue of a stack of its own. It stays for as long as a rerun needs it."""
-        output, folder = self.output, self.output.disk.queue
-        if not has_fleet:
+    def own_queue(self, *, is_used: bool) -> Iterator[Path | None]:
+        """Yields the folder for the queue of the job's own stack, or None. It stays for as long as a rerun needs it."""
+        output, folder, self.has_own_stack = self.output, self.output.disk.queue, is_used
+        if is_used:
             if not output.needs_queue:
                 shutil.rmtree(folder, ignore_errors=True)
         elif output.batches and folder.exists() and not (output.fresh or self.options.get("keep")):
@@ -212,7 +213,7 @@ class MapJob:
                 "lacks. Repeat that run with no fleet to collect them, or pass --keep to do without"
             )
         try:
-            yield None if has_fleet else folder
+            yield folder if is_used else None
         finally:
             if not output.needs_queue:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -244,15 +245,10 @@ class _Page:
 
 
 class MapRun:
-    """One run of a job, whose output file must be open. Each notice passes through `reword`.
+    """One run of a job, whose output file must be open. Each notice passes through `reword`."""
 
-    A stack of its own that has a killed run's pages `is_paused`, until this run has decided to go on with them.
-    """
-
-    def __init__(
-        self, client: BatchClient, job: MapJob, reword: Callable[[str], str] = str, *, is_paused: bool = False
-    ) -> None:
-        self._client, self._job, self._reword, self._is_paused = client, job, reword, is_paused
+    def __init__(self, client: BatchClient, job: MapJob, reword: Callable[[str], str] = str) -> None:
+        self._client, self._job, self._reword = client, job, reword
         self._output, self._options = job.output, job.options
         folder, out = job.options.get("patches"), Path(job.output.disk.shown)
         spare, prefix = out.with_name(f"{out.stem}-patches"), job.options.get("branches")
@@ -269,7 +265,7 @@ class MapRun:
         self._saved_pages = deque[_Page]()  # those that Redis still has
         self._todo: Iterator[Row] = iter(())
         self._next_page: list[Row] = []  # taken from `_todo`, and not started yet
-        self._left = self._failed = 0  # items of this run
+        self._left = self._failed = self._over_budget = 0  # items of this run
         self._starts_at: float | None = None  # when the option `delay_ms` is over; None until a page has started
         self._began_at = 0  # by the clock of Redis, if there is a deadline
         self._is_ending = False  # whether no further page may start
@@ -278,7 +274,7 @@ class MapRun:
         self._warnings: LimitWarnings | None = None
         self._down_models: set[str] = set()  # those whose outage a notice has reported
         self._noted_reserved = 0.0
-        self._troubled: set[str] = set()  # the providers' batches that a notice has reported
+        self._troubled: set[tuple[str, str]] = set()  # the name and state of each provider's batch that had a notice
         self._usage: RequestUsage | None = None
         self._stopped: TaskError | None = None
 
@@ -298,9 +294,12 @@ class MapRun:
             )
         await self._patches.prepare()
         versions = await self._check_versions()
-        if output.batches or self._is_paused:
-            await self._pick_up()
-            versions = await self._check_versions()  # again, for the outputs which those batches have added
+        await self._pick_up()
+        if self._job.has_own_stack:  # it starts paused, so that no page of a killed run goes on unless it is wanted
+            await self._client.resume()
+        if self._pages:
+            await self._follow()
+            versions = await self._check_versions()  # again, for the outputs which those pages have added
         is_wanted = self._choose_items(versions)
         if output.done:
             self._notify(f"{output.done:,} of {len(output.rows):,} items are done already", level=logging.INFO)
@@ -319,6 +318,7 @@ class MapRun:
             total=len(output.rows),
             done=output.done,
             failed=output.failed,
+            over_budget=output.over_budget,
             cost=round(self._usage.cost - self._cost_before, 9) if self._usage else 0,
             saved=self._saved(),
             usage=self._usage,
@@ -383,7 +383,7 @@ class MapRun:
         return versions
 
     async def _pick_up(self) -> None:
-        """Follows the pages that a killed run left, since they are paid for. Cancels them only if told to."""
+        """Takes over the pages that a killed run left, since they are paid for. Cancels them only if told to."""
         output = self._output
         for batch_id, left in list(output.batches.items()):
             with suppress(NotFoundError):
@@ -405,10 +405,6 @@ class MapRun:
             for page in self._pages if self._job.by_ms is not None and not self._options.get("estimate") else ():
                 deadline = self._deadline(len(output.rows) - output.done - page.feed.total)
                 await self._client._store.call_with("set_deadline", {"id": page.feed.batch.id, "deadline": deadline})
-        if self._is_paused:
-            await self._client.resume()
-        if self._pages:
-            await self._follow()
 
     def _deadline(self, other_items: int) -> dict[str, int] | None:
         """Returns a page's deadline. An estimate's is over, so that its sample makes ordinary calls at once."""
@@ -518,7 +514,8 @@ class MapRun:
     # The pages
 
     async def _run_rows(self, rows: Iterator[Row], count: int) -> None:
-        self._todo, self._left, self._failed, self._is_ending = rows, count, 0, False
+        self._todo, self._left, self._is_ending = rows, count, False
+        self._failed = self._over_budget = 0
         await self._follow()
 
     async def _follow(self) -> None:
@@ -644,7 +641,10 @@ class MapRun:
         async for step in feed.read(results=True):
             self._left -= feed.is_over(step.item)
             if step.code != "parent_ended":
-                self._failed += step.state != "completed"
+                if step.code == BudgetExceededError.code:
+                    self._over_budget += 1
+                elif step.state != "completed":
+                    self._failed += 1
                 await self._save_step(feed, step, page.indexes[step.item])
         if not feed.batch.ended:
             return
@@ -734,7 +734,7 @@ class MapRun:
             if limit == "provider_batch" and not batched:
                 limit = None  # the steps only take their turns to read their answers
             counts = len(self._output.rows), self._output.done, self._failed, self._left
-            on_progress(MapProgress(*counts, usage, limit, batched))
+            on_progress(MapProgress(*counts, usage, limit, batched, self._over_budget))
 
     async def _check_outages(self, batch: Task, status: Status) -> TaskError | None:
         """Returns a reason to stop if a refused key or a spent quota blocks steps. Reports any other outage once."""
@@ -757,12 +757,12 @@ class MapRun:
         return None
 
     def _report_batch_trouble(self, status: Status) -> None:
-        """Says once for each provider's batch that a request about it has failed."""
+        """Says why a provider's batch is held up, once in each of its states."""
         ids = {page.feed.batch.id for page in self._pages}
         for each in status.provider_batches:
-            if each.trouble and each.task_id in ids and each.name not in self._troubled:
-                self._troubled.add(each.name)
-                self._notify(f"a request about a batch on {each.model} failed, and will be repeated: {each.trouble}")
+            if each.trouble and each.task_id in ids and (each.name, each.state) not in self._troubled:
+                self._troubled.add((each.name, each.state))
+                self._notify(f"a batch on {each.model} is held up, and will be looked at again: {each.trouble}")
 
     async def _report_unserved(self, status: Status) -> None:
         """Says, once for each cause, that no live worker can run one of the job's subagents."""

@@ -37,7 +37,7 @@ from dispatcher.batches.resume import (
 )
 from dispatcher.batches.spool import DiskDict, DiskList
 from dispatcher.batches.stages import Item, Stage, each_item
-from dispatcher.errors import ConflictError, InvalidInputError
+from dispatcher.errors import BudgetExceededError, ConflictError, InvalidInputError
 from dispatcher.inputs import Source
 from dispatcher.limits import MAX_INPUT_BYTES, MIB
 from dispatcher.support.text import csv_lines, plain_cost, read_json, to_text, write_json
@@ -70,6 +70,10 @@ class Failure:
     changes: dict[str, str | None] = field(default_factory=dict)
     # The step's key, if the budget stopped a program. Redis keeps its conversation and its checkout for a rerun.
     resumable: str | None = None
+
+    @property
+    def is_over_budget(self) -> bool:
+        return self.code == BudgetExceededError.code
 
 
 @dataclass(slots=True)
@@ -123,7 +127,7 @@ class OutputFile:
         fingerprints, indexes = Fingerprints(stages), count()
         self.rows = DiskList(each_item(items, lambda item: _new_row(next(indexes), item, fingerprints)))
         self.job = fingerprints.job()  # equal for runs with the same items and stages
-        self.done = self.failed = self._resumable = 0  # items
+        self.done = self.failed = self.over_budget = self._resumable = 0  # items
         self.versions = Counter[tuple[int, str | None]]()  # how many outputs each stage has of each version
         self.discarded = 0  # outputs of an earlier run that no longer apply
         self.reopened = False  # whether an item that the file has as completed is not, as after adding a stage
@@ -179,8 +183,10 @@ class OutputFile:
 
         def tally(sign: int) -> None:
             self.done += sign * (len(row.outputs) == len(self.stages))
-            self.failed += sign * bool(row.failure)
-            self._resumable += sign * bool(row.failure and row.failure.resumable)
+            if failure := row.failure:
+                self.failed += sign * (not failure.is_over_budget)
+                self.over_budget += sign * failure.is_over_budget
+                self._resumable += sign * bool(failure.resumable)
             for stage, output in enumerate(row.outputs):
                 self.versions[stage, output.version] += sign
 
@@ -398,7 +404,7 @@ class OutputDisk:
         self.shown = str(path)
         self.path, self._journal_path, self._next, self.backup, *others = own_files(path)
         self._table_json, self._json_backup, self.dropped = others
-        self.queue = self.path.with_name(f".{self.path.name}.redis")  # the data of the command's own stack
+        self.queue = self.path.with_name(f".{self.path.name}.redis")  # the data of the job's own stack
         self._separator = _SEPARATORS.get(path.suffix.lower())
         self.needs_backup = False
 

@@ -25,7 +25,7 @@ from dispatcher.cli.connect import connect, find_url
 from dispatcher.cli.options import DEFAULT_ROLE, Options, command
 from dispatcher.cli.printing import REASONS, cost_of_limit, duration, note, print_json, savings_text, shorten, table
 from dispatcher.config import subagent_id
-from dispatcher.errors import ConfigError, InvalidInputError
+from dispatcher.errors import BudgetExceededError, ConfigError, InvalidInputError
 from dispatcher.limits import MAX_INPUTS
 from dispatcher.support.text import dollars, text_or_json
 from dispatcher.types import RequestUsage
@@ -187,13 +187,12 @@ def _role_for_model(options: Options) -> dict[str, Any]:
 async def _run(
     options: Options, job: MapJob, display: _ProgressDisplay, document: dict[str, Any] | None, workers: int | None
 ) -> None:
-    with job.output as output, closing(display), job.own_queue(has_fleet=bool(find_url(options))) as data:
+    with job.output as output, closing(display), job.own_queue(is_used=not find_url(options)) as data:
         try:
-            needs, is_paused = [str(stage.subagent) for stage in output.stages], bool(data and data.exists())
             stack = {"slots": job.options.get("max_concurrency"), "data": data, "document": document}
             size = {"workers": workers} if workers else {"agent_workers": _workers_for(job)}
-            async with connect(options, start=True, needs=needs, **stack, **size) as client:
-                report = await MapRun(client, job, is_paused=is_paused).run()
+            async with connect(options, start=True, needs=job.subagents, **stack, **size) as client:
+                report = await MapRun(client, job).run()
         except asyncio.CancelledError:
             display.close()
             rest = "the same command without --fresh" if output.fresh else "the same command"
@@ -283,7 +282,7 @@ class _ProgressDisplay:
 
         from dispatcher.cli.live import Screen
 
-        over = progress.done + progress.failed
+        over = progress.done + progress.failed + progress.over_budget
         bar = ProgressBar(total=over + progress.left, completed=over, width=60)
         self._screen = self._screen or Screen(stderr=True)
         self._screen.draw(Group(bar, Text(lines)))
@@ -297,7 +296,8 @@ class _ProgressDisplay:
 
 
 def _counts(state: MapProgress | MapReport) -> list[str]:
-    return [f"{state.done:,}/{state.total:,} done", *([f"{state.failed:,} failed"] if state.failed else [])]
+    others = {"failed": state.failed, "stopped by the budget": state.over_budget}
+    return [f"{state.done:,}/{state.total:,} done", *(f"{count:,} {what}" for what, count in others.items() if count)]
 
 
 def _spend(usage: RequestUsage | None) -> list[str]:
@@ -329,8 +329,8 @@ def _print_report(report: MapReport, job: MapJob, elapsed_ms: int, *, as_json: b
     )
     if saved := report.saved and savings_text(report.saved):
         note(saved)
-    if report.failed:
-        _print_errors(job.output)
+    if report.failed or report.over_budget:
+        _print_errors(job.output, with_budget=not report.stopped)
     left = report.total - report.done
     if report.stopped:
         note(f"stopped: {report.stopped.message}")
@@ -345,17 +345,17 @@ def _print_report(report: MapReport, job: MapJob, elapsed_ms: int, *, as_json: b
     elif not report.usage:
         note("there was nothing to do; --fresh does it all again")
     if as_json:
-        names = ("out", "total", "done", "failed", "cost", "saved", "stopped", "estimate", "notices")
+        names = ("out", "total", "done", "failed", "over_budget", "cost", "saved", "stopped", "estimate", "notices")
         unconfirmed = report.usage.unconfirmed.cost if report.usage else 0.0
         print_json({name: getattr(report, name) for name in names} | {"unconfirmed": unconfirmed})
     elif report.estimate and left:
         print(_estimate_table(report.estimate, unpriced=bool(report.usage and report.usage.unpriced_tokens)))
 
 
-def _print_errors(output: OutputFile) -> None:
+def _print_errors(output: OutputFile, *, with_budget: bool) -> None:
     counts, first = Counter[tuple[str, str, str]](), dict[object, int]()
     for row in output.unfinished():
-        if failure := row.failure:
+        if (failure := row.failure) and (with_budget or not failure.is_over_budget):
             kind = failure.stage, failure.code or "error", failure.message or ""
             if kind in counts or len(counts) < _COUNTED_ERRORS:
                 counts[kind] += 1
@@ -363,7 +363,8 @@ def _print_errors(output: OutputFile) -> None:
     for (stage, code, message), count in counts.most_common(_SHOWN_ERRORS):
         label = shorten(text_or_json(output.rows[first[stage, code, message]].item.value))
         others = f" and {count - 1:,} more" if count > 1 else ""
-        note(f"{label}{others} failed at {stage}: {shorten(message, 300)} [{code}]")
+        verb = "stopped" if code == BudgetExceededError.code else "failed"
+        note(f"{label}{others} {verb} at {stage}: {shorten(message, 300)} [{code}]")
 
 
 def _estimate_table(estimate: Estimate, *, unpriced: bool) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, Self
 
 from dispatcher.client.batches import BatchVerbs
@@ -35,4 +36,8 @@ class Dispatcher(SubmitVerbs, BatchVerbs, ListVerbs, FleetVerbs, TaskVerbs, Team
         from dispatcher.local.stack import local_stack  # not at the top: most programs never start a stack
 
         async with local_stack(role, namespace=namespace, **options) as url, cls(url, namespace) as client:
+            if workspace := options.get("workspace"):
+                options["workspace"] = os.path.abspath(workspace)
+            path, given = Path(role).absolute(), options | {"namespace": namespace}
+            client._start_map_stack = lambda data, needs: cls.local(path, **given | {"data": data, "needs": needs})
             yield client

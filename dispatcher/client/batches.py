@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from dispatcher.client.fleet import FleetVerbs
+from dispatcher.client.fleet import FleetVerbs, TenantSettings
 from dispatcher.client.lists import ListVerbs
 from dispatcher.client.specs import id_of, parent_or_own
+from dispatcher.errors import InvalidInputError
 from dispatcher.types import Parent, Task
 
 if TYPE_CHECKING:
     from dispatcher.batches.batch import Batch, BatchOptions
-    from dispatcher.batches.map import MapOptions, MapReport
+    from dispatcher.batches.map import MapJob, MapOptions, MapReport
     from dispatcher.batches.stages import Stages
 
 
 class BatchVerbs(ListVerbs, FleetVerbs):
+    # Set if the client has a stack of its own, which a kill would lose. It starts a second such stack, which keeps its
+    # queue in the given folder and can run the given subagents.
+    _start_map_stack: Callable[[Path, list[str]], AbstractAsyncContextManager[BatchVerbs]] | None = None
+
     async def orchestrate(
         self,
         items: Iterable[Any],
@@ -75,4 +81,32 @@ class BatchVerbs(ListVerbs, FleetVerbs):
         """
         from dispatcher.batches.map import run_map
 
-        return await run_map(self, subagent, items, Path(out), options, Path(root))
+        return await run_map(self._client_for_map, subagent, items, Path(out), options, Path(root))
+
+    @asynccontextmanager
+    async def _client_for_map(self, job: MapJob) -> AsyncIterator[BatchVerbs]:
+        """Yields the client that runs a job. A provider's batch is found through Redis, which must outlast a kill."""
+        with job.own_queue(is_used=bool(self._start_map_stack and job.needs_lasting_queue)) as data:
+            if not (data and self._start_map_stack):
+                if job.by_ms is not None and (await self.config()).published.own_slots:
+                    raise InvalidInputError(
+                        "--by needs a fleet, or the client that started this stack: here, a kill would lose the "
+                        "provider's batches, and a rerun would pay for them again"
+                    )
+                yield self
+                return
+            if option := next(filter(job.options.get, ("parent", "attended")), None):
+                raise InvalidInputError(
+                    f"with no fleet, this job runs on a stack of its own, in {data.name}, so that a kill loses no "
+                    f"provider's batch. No other call can reach that stack: leave out {option}=, or run `dispatcher up`"
+                )
+            async with self._start_map_stack(data, job.subagents) as other:
+                await self._copy_limits(other, job.options.get("tenant"))
+                yield other
+
+    async def _copy_limits(self, other: BatchVerbs, tenant: str | None) -> None:
+        live = (await self.config()).live
+        await other.update_config(lambda config: config.with_live(live, config.live))
+        if tenant is not None:
+            own = await self.tenant(tenant)
+            await other.set_tenant(tenant, **{name: getattr(own, name) for name in TenantSettings.__optional_keys__})

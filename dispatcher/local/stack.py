@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 SOCKET_NAME = "redis.sock"
 MAX_FAILURE_BYTES = 4096
 _LOG_NAME = "redis.log"
+_FAKE_DATA_NAME = "fakeredis.data"
 _ROLE_VARIABLE = "ROLEBOX_LOCAL_ROLE"
 _MAX_TEMP_PATH_BYTES = 50  # a socket's whole path may have about 100
 _PERSISTENT_GRACE_SECONDS = 25.0
@@ -92,8 +93,8 @@ async def local_stack(
 
     It does not start unless the subagents in `needs` exist and have their API keys. A `persistent` stack keeps its
     queue in the workspace, and is found there by other commands. A `document` stands for the role file's data.
-    With `data`, the queue is kept in that folder, for the caller to remove. A stack that finds one there starts paused.
-    Where nobody has set a limit, any other stack has this many `slots`, or else finds the limits of its agents' models.
+    With `data`, it is the stack of one `map`: it keeps its queue in that folder, starts paused, and runs no schedule.
+    Where nobody has set a limit, a stack that is not persistent has this many `slots`, or else `maxConcurrent: auto`.
     If `needs` has only agents, which share no state in a worker, it has at least `agent_workers`.
     """
     given = Path(os.path.abspath(Path(role_path, "role.yaml") if os.path.isdir(role_path) else role_path))
@@ -106,8 +107,8 @@ async def local_stack(
         nonlocal document
         file = Path(role_path) if document and not os.path.isdir(role_path) else loader.role_file(role_path)
         read = document or loader.read_role_file(file)
-        document = read if names_app(file) else document
-        role = loader.role_from(read, file, model=model, env=os.environ)
+        document = {**read, "schedules": None} if data else read if names_app(file) else document
+        role = loader.role_from(document or read, file, model=model, env=os.environ)
         if not home.is_dir():
             raise ConfigError(f"the workspace {home} is not a folder")
         return role
@@ -121,9 +122,7 @@ async def local_stack(
     if workers < 1:
         raise InvalidInputError("a local stack needs at least one worker")
     env = {NAMESPACE_VARIABLE: namespace, _ROLE_VARIABLE: role_file}
-
-    data = data.absolute() if data and find_server() else None  # the stand-in server keeps nothing
-    is_resumed, level = bool(data and data.exists()), log_level("info" if persistent else "error")
+    level = log_level("info" if persistent else "error")
 
     async with _running_server(home if persistent else None, level, env, data) as supervisor:
         role = read_role()  # while the supervisor starts
@@ -136,12 +135,9 @@ async def local_stack(
             models = [route["model"] for route in routes if route["kind"] == "agent"] if needs else None
             if models and len(models) == len(needs):
                 workers = max(workers, agent_workers)
-            # The leases of an earlier run's workers may not have run out yet.
-            dead = {worker.id for worker in decode.status(await store.call("status")).workers}
-            if is_resumed:
-                await store.call_with("set_paused", {"paused": True})
-                for worker in dead:
-                    await store.workers.retire(worker)
+            if data:
+                await take_over(store)
+            dead = await _worker_ids(store)  # the leases of an earlier run's workers may not have run out yet
             path = [os.path.abspath(entry) for entry in sys.path]
             grace = _PERSISTENT_GRACE_SECONDS if persistent else 0
             supervisor.start_work(
@@ -151,8 +147,7 @@ async def local_stack(
             )
 
             async def is_ready() -> bool:
-                status = decode.status(await store.call("status"))
-                return len({worker.id for worker in status.workers} - dead) >= workers
+                return len(await _worker_ids(store) - dead) >= workers
 
             await supervisor.until(is_ready)
         finally:
@@ -163,21 +158,32 @@ async def local_stack(
         yield supervisor.url
 
 
+async def take_over(store: Store) -> None:
+    """Retires the workers of a killed `map`, and pauses its queue until the rerun has decided what to go on with."""
+    await store.call_with("set_paused", {"paused": True})
+    for worker in await _worker_ids(store):
+        await store.workers.retire(worker)
+
+
+async def _worker_ids(store: Store) -> set[str]:
+    return {worker.id for worker in decode.status(await store.call("status")).workers}
+
+
 @asynccontextmanager
-async def redis_alone(workspace: Path | None = None) -> AsyncIterator[str]:
-    """Yields the URL of a Redis with no worker. It is empty, or has what `dispatcher up` has kept in `workspace`."""
-    async with _running_server(workspace, log_level("error"), {}) as supervisor:
+async def redis_alone(workspace: Path | None = None, data: Path | None = None) -> AsyncIterator[str]:
+    """Yields the URL of a Redis with no worker. It has the queue in `data`, or that of an `up` in `workspace`."""
+    async with _running_server(workspace, log_level("error"), {}, data) as supervisor:
         await supervisor.until_serving()
         yield supervisor.url
 
 
 @asynccontextmanager
 async def _running_server(
-    workspace: Path | None, level: str, env: dict[str, str], data: Path | None = None
+    workspace: Path | None, level: str, env: dict[str, str], data: Path | None
 ) -> AsyncIterator[_SupervisorProcess]:
     """Starts a supervisor, and yields it at once. Data is kept in the `workspace` of an `up`, or in `data`."""
-    data = data_folder(workspace) if workspace else data
-    command = _server_command(data, syncs=bool(workspace))
+    data = data_folder(workspace) if workspace else data and data.absolute()
+    command = _server_command(data, is_up=bool(workspace))
     async with AsyncExitStack() as exits:
         locks = [await exits.enter_async_context(_lock_data_folder(data, workspace))] if data else []
         folder = _socket_folder(workspace)
@@ -263,17 +269,18 @@ def find_server() -> str | None:
     return None
 
 
-def _server_command(data: Path | None, *, syncs: bool) -> Callable[[Path], list[str]]:
+def _server_command(data: Path | None, *, is_up: bool) -> Callable[[Path], list[str]]:
     """Returns a function that makes the server's command from its socket's folder. `data` is where data is kept."""
-    program = find_server()
-    if program:
-        return partial(_real_server_command, program, data, syncs)
-    if data:
+    # Neither server reads the other's files, so a rerun takes the one that the killed run had.
+    if not (data and (data / _FAKE_DATA_NAME).exists()) and (program := find_server()):
+        return partial(_real_server_command, program, data, is_up)
+    if is_up or (data and _has_queue(data)):
         raise ConfigError(
-            "`dispatcher up` keeps its queue on disk, which needs redis-server 7+ or valkey-server on PATH: "
+            f"{'`dispatcher up`' if is_up else f'the queue in {data}'} needs redis-server 7+ or valkey-server on PATH: "
             "install one with `apt install redis-server`, `dnf install valkey` or `brew install redis`"
         )
-    return lambda folder: [sys.executable, "-P", "-m", "dispatcher.local.fake_redis", str(folder / SOCKET_NAME)]
+    fake = [sys.executable, "-P", "-m", "dispatcher.local.fake_redis"]
+    return lambda folder: [*fake, str(folder / SOCKET_NAME), str((data or folder) / _FAKE_DATA_NAME)]
 
 
 def _real_server_command(program: str, data: Path | None, syncs: bool, folder: Path) -> list[str]:
@@ -355,7 +362,11 @@ def data_folder(workspace: Path) -> Path:
 
 
 def has_stored_queue(workspace: Path) -> bool:
-    return any(data_folder(workspace).rglob("*.aof"))
+    return _has_queue(data_folder(workspace))
+
+
+def _has_queue(data: Path) -> bool:
+    return any(data.rglob("*.aof"))
 
 
 def _up_file(workspace: Path) -> Path:

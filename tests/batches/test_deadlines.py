@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 
-from dispatcher import ConflictError, InvalidInputError, NotFoundError
+from dispatcher import App, ConflictError, Dispatcher, InvalidInputError, NotFoundError
 from dispatcher.config import load_role
 from dispatcher.in_process import running_worker
 from tests.support.agents import NO_TOOLS, ROOMY, agent_role
@@ -27,7 +27,7 @@ BOTH = pytest.mark.parametrize("key", [CHAT, ANTHROPIC])
 RATES = 3, 15
 MODEL = {"batch": True, "price": {"input": 3, "output": 15, "cacheRead": 0.3, "cacheWrite": 3.75}}
 SHARED = "Label the row. " * 800  # 3,000 tokens
-MINUTE, HOUR = 60_000, 3_600_000
+SECOND, MINUTE, HOUR = 1000, 60_000, 3_600_000
 # A lease outlasts the jumps of the clock, and a worker notices each jump at once.
 SETTINGS = {**ROOMY, "leaseMs": 100 * HOUR, "watchdogIntervalMs": 50}
 
@@ -132,18 +132,21 @@ async def test_an_upload_whose_reply_was_lost_is_deleted_too(fleet, provider, st
     assert provider.steps.count("upload") == 2
 
 
-async def test_another_programs_batch_of_the_same_size_is_left_alone(fleet, provider, start):
-    provider.runs_batches, provider.faults["create"] = False, ["lost"]
-    run = await start(ANTHROPIC, 3)
-    (ours,) = await provider.batches_made(1)
+@pytest.mark.parametrize("fault", ["lost", "unsent"])
+async def test_a_batch_that_is_not_proven_to_be_ours_is_never_cancelled(fleet, provider, start, fault):
+    """If the create was never sent, the other program's batch is the only one that looks like ours."""
+    provider.runs_batches, provider.faults["create"], notices = False, [fault], []
+    run = await start(ANTHROPIC, 3, on_notice=notices.append)
+    await provider.reached("create")
     theirs = provider.add_foreign(3, "")
+    await provider.reached("list", provider.steps.count("list") + 2)
     fleet.advance(5 * HOUR + 50 * MINUTE)
-    await in_status(fleet, "cancelling")
-    await provider.reached("list", provider.steps.count("list") + 4)
-    assert "cancel" not in provider.steps
-    provider.end(theirs, "expired")
-    report = await run
-    assert (report.ok, ours.status, theirs.is_deleted) == (True, "cancelled", False)
+    await eventually(lambda: any("cannot be cancelled" in each for each in notices))
+    for batch in provider.batches:
+        provider.end(batch, "expired" if batch is theirs else None)
+    await eventually(lambda: fleet.advance(SECOND) or run.done())
+    assert ((await run).ok, "cancel" in provider.steps, theirs.is_deleted) == (True, False, False)
+    assert Counter(map(row_of, provider.billed())) == Counter(rows(3))
     await eventually(lambda: not fleet.redis.exists("dispatch:provider-batches"))
 
 
@@ -233,6 +236,7 @@ async def test_waves_fit_the_budget(fleet, provider, start, key, budget):
     else:
         report = await run
         assert 0 < report.done < 40
+        assert (report.failed, report.over_budget) == (0, len(report.errors))
         assert report.cost == pytest.approx(float(provider.cost(*RATES)))
         await tidied(fleet, provider)
     assert len(provider.batches) > 2
@@ -527,20 +531,80 @@ label = app.agent("label", model="{key}", prompt="Label it.")
 if __name__ == "__main__":
     assert asyncio.run(label.map({rows}, out="out.jsonl", by="6h", budget=5)).ok
 """
+LOCAL = """
+from dispatcher import SyncDispatcher
+
+with SyncDispatcher.local() as d:
+    assert d.map("agent", {rows}, out="out.jsonl", by="6h", budget=5).ok
+"""
+
+
+def program(fleet, provider, kind):
+    """Gives a function that starts a program which runs `map` with no fleet."""
+    agent_role(fleet, provider, CHAT, model=MODEL)
+    (fleet.folder / "rows.txt").write_text("\n".join(rows(5)))
+    app = APP.format(models={CHAT: MODEL | {"baseUrl": provider.url}}, key=CHAT, rows=rows(5))
+    (fleet.folder / "app.py").write_text(app)
+    arguments = {
+        "file": ["app.py"],
+        "notebook": ["-c", app],
+        "local": ["-c", LOCAL.format(rows=rows(5))],
+        "no server": ["-m", "dispatcher", *MAP],
+    }[kind]
+    env = fleet.env | ALONE | ({"PATH": ""} if kind == "no server" else {})
+    return partial(asyncio.create_subprocess_exec, sys.executable, *arguments, cwd=fleet.folder, env=env)
 
 
 @pytest.mark.slow
-async def test_so_does_the_rerun_of_an_app(fleet, provider):
-    models = {CHAT: MODEL | {"baseUrl": provider.url}}
-    (fleet.folder / "app.py").write_text(APP.format(models=models, key=CHAT, rows=rows(5)))
-    run = partial(asyncio.create_subprocess_exec, sys.executable, "app.py", cwd=fleet.folder, env=fleet.env | ALONE)
-    provider.faults["create"] = ["hang"]
+@pytest.mark.parametrize(
+    ("kind", "step"), [("file", "create"), ("notebook", "create"), ("local", "results"), ("no server", "delete")]
+)
+async def test_no_row_is_billed_twice_after_a_kill_on_any_stack_of_its_own(fleet, provider, kind, step):
+    run, provider.faults[step] = program(fleet, provider, kind), ["hang"]
     first = await run()
     try:
-        await provider.reached("create")
+        await provider.reached(step)
     finally:
         kill_tree(first.pid)
         await first.wait()
     assert (await (await run()).wait(), results(fleet)) == (0, [f"label of {row}" for row in rows(5)])
-    assert (len(provider.batches), Counter(map(row_of, provider.billed("batch")))) == (1, Counter(rows(5)))
+    assert (len(provider.batches), Counter(map(row_of, provider.billed()))) == (1, Counter(rows(5)))
     assert (provider.kept, list(fleet.folder.glob(".out.jsonl*"))) == ([], [])
+
+
+@pytest.mark.slow
+async def test_the_stack_of_a_job_has_the_limits_that_were_set_on_the_first_and_runs_no_schedule(tmp_path):
+    (tmp_path / "jobs.py").write_text(JOBS)
+    subagents = [{"name": name, "handler": f"jobs.py:{name}"} for name in ("pay", "look")]
+    role = {"name": "r", "subagents": subagents, "schedules": {"tick": {"subagent": "pay", "everyMs": HOUR}}}
+    (tmp_path / "role.yaml").write_text(json.dumps(role))
+    async with Dispatcher.local(tmp_path) as d:
+        job = partial(d.map, "look", ["a"], out=tmp_path / "out.jsonl", by="6h")
+        await d.set_config({"maxCostPerRequest": 3})
+        await d.set_tenant("acme", cost_per_day=2)
+        assert (await job(tenant="acme")).results == ["3.0 2.0 0"]
+        assert len(await d.schedules()) == 1
+        for option in ({"parent": "mine"}, {"attended": True}):
+            with pytest.raises(InvalidInputError, match="No other call can reach that stack"):
+                await job(**option)
+        async with Dispatcher(d._url) as other:
+            with pytest.raises(InvalidInputError, match="a rerun would pay"):
+                await other.map("look", ["a"], out=tmp_path / "other.jsonl", by="6h")
+
+
+JOBS = """
+from dispatcher import Dispatcher
+
+def pay(ctx): ...
+
+async def look(ctx):
+    async with Dispatcher() as d:
+        limit, tenant = (await d.config()).settings.max_cost_per_request, await d.tenant("acme")
+        return f"{limit} {tenant.cost_per_day} {len(await d.schedules())}"
+"""
+
+
+async def test_a_deadline_needs_an_output_file():
+    label = App().agent("label", model=CHAT)
+    with pytest.raises(InvalidInputError, match=r"by= needs out=.*pay for them again"):
+        await label.map(["a"], by="6h")

@@ -83,6 +83,17 @@ async def test_the_same_file_is_a_fleets_worker_and_its_producer(fleet, provider
     assert (await fleet.client.config()).settings.max_cost_per_request == 2
 
 
+async def test_a_fleet_that_would_spend_more_than_the_app_allows_is_refused_unless_an_operator_chose_so(fleet):
+    save(fleet, STEPS)
+    await fleet.worker("--role", "app.py:app")
+    save(fleet, STEPS.replace("Request=2", "Request=1"))
+    call = "print(step.run_sync('quick'))"
+    assert "maxCostPerRequest=1, but the fleet" in (await python(fleet, "app.py", call)).stderr
+    assert await fleet.client.tasks() == []
+    await fleet.client.set_config({"maxCostPerRequest": 5})
+    assert (await python(fleet, "app.py", call)).stdout == "quick\n"
+
+
 async def test_the_typed_example_runs_as_a_script_by_command_and_under_test(solo, provider):
     save(solo, TYPED)
     provider.script = lambda call: (

@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 import textwrap
+from socket import SO_PEERCRED, SOL_SOCKET
 from subprocess import PIPE
 
 import pytest
@@ -96,12 +97,14 @@ async def test_a_worker_that_crashes_is_replaced_and_what_handlers_print_stays_o
     assert "died, and is starting again" in done.stderr
 
 
-async def test_a_server_that_is_killed_comes_back_with_its_tasks(solo):
-    run = asyncio.create_task(solo.cli("run", "hold", "a"))
+@pytest.mark.parametrize("is_real", [True, False])
+async def test_a_server_that_is_killed_comes_back_with_its_tasks(solo, no_server, is_real):
+    run = asyncio.create_task(solo.cli("run", "hold", "a", env={} if is_real else no_server))
     await solo.told("started")
     (socket,) = solo.temporary.glob("*/redis.sock")
-    async with Dispatcher(f"unix://{socket}") as client:
-        os.kill(int((await client._store.server_info())["process_id"]), signal.SIGKILL)
+    with redis.Redis(unix_socket_path=str(socket), single_connection_client=True) as client:
+        peer = client.connection._sock.getsockopt(SOL_SOCKET, SO_PEERCRED, 12)
+    os.kill(int.from_bytes(peer[:4], sys.byteorder), signal.SIGKILL)
     solo.open("a")
     assert (await run).stdout == "a\n"
 
@@ -171,6 +174,34 @@ def test_large_binary_values_errors_and_pipelines_pass_whole(fake):
     assert (stored, values) == (True, [value, None])
     assert "WRONGTYPE" in str(wrong_type)
     assert isinstance(no_script, redis.exceptions.NoScriptError)
+
+
+def test_the_stand_in_server_has_the_same_data_after_a_kill_a_torn_record_and_a_rewrite():
+    script = """
+        redis.call('SADD', 'set', 1, 2, 3, 4, 5, 6, 7, 8, 9)
+        redis.call('SPOP', 'set', 3)
+        redis.call('SPOP', 'set')
+        redis.call('SPOP', 'none')
+        redis.call('XADD', 'stream', 'MAXLEN', '~', 5, '*', 'star', '*')
+        redis.call('INCR', 'count')
+    """
+
+    def read(client):
+        return client.smembers("set"), client.xrange("stream"), client.get("count"), client.ttl("brief") > 0
+
+    server = RedisServer(fake=True)
+    file = server.folder / "data"
+    server.options = [file]
+    with server:
+        server.redis.set("brief", 1, ex=600)
+        for _ in range(2):  # the second start reads what the first has rewritten
+            server.redis.eval(script, 0)
+            before = read(server.redis)
+            server.process.kill()
+            server.process.wait()
+            file.write_bytes(file.read_bytes() + b"*2\r\n*2\r\n$4\r\nincr\r\n$5\r\ncount\r\n*2\r\n$4\r\nin")
+            server.start()
+            assert read(server.redis) == before
 
 
 @pytest.mark.parametrize("command", [("BLPOP", "list", 0), ("SUBSCRIBE", "channel")])

@@ -39,7 +39,7 @@ class RedisServer:
 
     def start(self):
         if self.fake:
-            command = [sys.executable, "-m", "dispatcher.local.fake_redis", self.socket]
+            command = [sys.executable, "-m", "dispatcher.local.fake_redis", self.socket, *self.options]
         else:
             command = [server_program(), "--bind", "127.0.0.1", "--port", str(self.port), "--unixsocket", self.socket]
             command += ["--dir", str(self.folder), "--save", "", *map(str, self.options)]

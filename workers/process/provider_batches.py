@@ -38,6 +38,10 @@ _UNANSWERED_MS = 5 * 60_000
 _GIVE_UP_MS = 26 * 3_600_000  # a batch ends within a day, so one that cannot be read for this long is lost
 _LINES_A_CALL = 50
 _NO_MORE_BATCHES = 2  # a line with this many misses is not batched again: its step makes an ordinary call
+_UNPROVEN = (
+    "it cannot be cancelled: the reply to its creation was lost, and until a batch has ended, the provider does not "
+    "show whether it is ours or another program's"
+)
 
 
 async def tend_provider_batches(host: Host, worker: str) -> None:
@@ -88,7 +92,7 @@ async def _look(host: Host, worker: str, due: dict[str, Any], skip: dict[str, bo
                 return
             await call.settle_rest(unconfirmed=due["state"] != "gathering", misses=_NO_MORE_BATCHES)
             is_over = True
-    await call("end_look", is_over=is_over, done=look.done)
+    await call("end_look", is_over=is_over, done=look.done, trouble=look.trouble)
 
 
 @cache
@@ -119,6 +123,7 @@ class _Look:
         self._provider, self._api, self._call, self._due = provider, api, call, due
         self._id: str | None = due.get("provider_id")
         self.done: int | None = None
+        self.trouble: str | None = None
 
     async def advance(self) -> bool:
         """Returns whether nothing is left of the batch."""
@@ -160,14 +165,14 @@ class _Look:
 
     async def _adopt(self) -> bool:
         found = await self._api.find(json.loads(self._due["intent"]), set(self._due["others"]))
-        if found and found[0].is_certain:
-            self._id = found[0].id
+        if found.id:
+            self._id = found.id
             await self._call("note_creation", provider_id=self._id)
             log.info("a provider's batch was found again", batch=self._api.name, id=self._id)
             return await self._poll()
-        if len(found) == 1 and self._due["is_cancelling"]:  # of several, one would be somebody else's
-            await self._cancel(found[0].id)
-        elif not found and self._due["age_ms"] >= _UNANSWERED_MS:
+        if found.is_undecided:
+            self.trouble = _UNPROVEN if self._due["is_cancelling"] else None
+        elif self._due["age_ms"] >= _UNANSWERED_MS:
             await self._call("note_creation")
         return False
 
@@ -188,10 +193,6 @@ class _Look:
             misses=1 if progress.rest == "unrun" else _NO_MORE_BATCHES,
         )
         return True
-
-    async def _cancel(self, batch_id: str) -> None:
-        if not (await self._api.progress(batch_id)).is_cancelling:
-            await self._api.cancel(batch_id)
 
     def _report_refusal(self, reason: str) -> None:
         log.error("the provider refused a batch", model=self._provider.key, reason=self._provider.redact(reason))

@@ -42,8 +42,10 @@ class Result(NamedTuple):
 
 
 class Found(NamedTuple):
-    id: str
-    is_certain: bool
+    """What became of a `create` that got no answer."""
+
+    id: str | None = None  # of a batch that is proven to be ours
+    is_undecided: bool = False  # an open batch may be ours, or another program's
 
 
 class GoneError(CallFailedError):
@@ -70,8 +72,8 @@ class BatchApi(ABC):
         """Returns the provider's id. Neither provider makes this safe to repeat."""
 
     @abstractmethod
-    async def find(self, intent: Json, others: Collection[str]) -> list[Found]:
-        """Lists the batches that an unanswered `create` may have made. `others` are the ids of the fleet's others."""
+    async def find(self, intent: Json, others: Collection[str]) -> Found:
+        """Looks for the batch that an unanswered `create` may have made. `others` are the fleet's other batches."""
 
     @abstractmethod
     async def progress(self, batch_id: str) -> Progress: ...
@@ -158,13 +160,13 @@ class _OpenAI(BatchApi):
         fields = {"input_file_id": intent["file"], "endpoint": f"/v1{self._path}", "completion_window": "24h"}
         return str((await self._call("POST", "/batches", json=fields | {"metadata": {"name": self.name}}))["id"])
 
-    async def find(self, intent: Json, others: Collection[str]) -> list[Found]:
+    async def find(self, intent: Json, others: Collection[str]) -> Found:
         async for batch in self._list("/batches", "after"):
             if batch["input_file_id"] == intent["file"]:
-                return [Found(batch["id"], is_certain=True)]
+                return Found(batch["id"])
             if batch["created_at"] < intent["since"] - 3600:  # the hour allows for the clocks of its servers
                 break
-        return []
+        return Found()
 
     async def progress(self, batch_id: str) -> Progress:
         batch = await self._call("GET", f"/batches/{batch_id}")
@@ -213,18 +215,18 @@ class _Anthropic(BatchApi):
         requests = ",".join(f'{{"custom_id":"{self.name}-{n}","params":{body}}}' for n, body in lines.items())
         return str((await self._call("POST", "/messages/batches", content=f'{{"requests":[{requests}]}}'))["id"])
 
-    async def find(self, intent: Json, others: Collection[str]) -> list[Found]:
-        found = []
+    async def find(self, intent: Json, others: Collection[str]) -> Found:
+        is_undecided = False
         async for batch in self._list("/messages/batches", "after_id"):
             if batch["id"] == intent.get("after") or _time(batch) < intent.get("since", 0):
                 break
             if batch["id"] in others or sum(batch["request_counts"].values()) != intent["count"]:
                 continue
             if batch["processing_status"] != "ended":
-                found.append(Found(batch["id"], is_certain=False))
+                is_undecided = True
             elif await self._is_ours(batch["id"]):
-                return [Found(batch["id"], is_certain=True)]
-        return found
+                return Found(batch["id"])
+        return Found(is_undecided=is_undecided)
 
     async def _is_ours(self, batch_id: str) -> bool:
         results: Any = self.results(batch_id)
