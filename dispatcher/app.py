@@ -93,6 +93,7 @@ is_importing: ContextVar[bool] = ContextVar("is_importing", default=False)
 _ANY_JSON = str | int | float | bool | list[Any] | dict[str, Any] | None  # the result type of an untyped function
 _UNTYPED = (inspect.Parameter.empty, Any, "Any", object)
 _SPENDING_LIMIT = re.compile(r"max(Cost|InputTokens|OutputTokens|TotalSessions)Per\w+")
+_NEEDS_DEPLOY = -1  # as a connection's number of `definitions`, which no App has
 _POLL_SECONDS = 0.05
 
 
@@ -136,7 +137,7 @@ class App:
             raise unknown_name("App: ", unknown[0], known, "setting")
         self.code = SimpleNamespace()  # the role names each function and type by its attribute here
         self._blocks = {"dispatch": settings, "models": dict(models or {}), "schedules": schedules, "onEnd": onEnd}
-        self._entries: dict[str, Callable[[str], dict[str, Any]]] = {}  # each takes the reference to `code`
+        self._entries: dict[str, Callable[[str], dict[str, Any]]] = {}  # given the reference to `code`, a subagent
         self._modules: dict[str, str | None] = {}  # where each subagent's function was defined
         self._home = sys._getframe(1).f_globals
         self._lines: list[int | None] = []  # the line of that module at which each subagent was defined
@@ -265,12 +266,12 @@ class App:
         return (self._ready_connection(needs) or await asyncio.to_thread(self._connect, needs)).client
 
     def _ready_connection(self, needs: str | None) -> _Connection | None:
-        """Returns the connection if it can run the App as it is defined now. Raises where no call may be made."""
+        """Returns the connection if it is fit to run the App as it is defined now. Raises if no call may be made."""
         if is_importing.get():
             raise ConfigError(CALLED_ON_IMPORT)
         connection = self._connection
-        is_stray = connection and connection.worker and connection.worker.is_thread_of_task()
-        if (self._is_in_worker and not connection) or (is_stray and current_context.get() is None):
+        in_thread_of_task = connection and connection.worker and connection.worker.is_thread_of_task()
+        if (self._is_in_worker and not connection) or (in_thread_of_task and current_context.get() is None):
             raise ConfigError(
                 "a worker called a task from outside any task, where no budget or tenant would cover it. "
                 "Start threads with asyncio.to_thread, or in contextvars.copy_context().run"
@@ -280,9 +281,9 @@ class App:
         return connection if connection.definitions in (None, len(self._lines)) else None
 
     def _notice_changed_cells(self) -> None:
-        """Has the next call restart a notebook's worker if its versions, by which `map` keeps results, are outdated."""
+        """Restarts a notebook's worker at the next call if a cell has changed its code, so that `map` sees that."""
         if (connection := self._connection) and connection.worker and connection.worker.is_outdated():
-            connection.definitions = -1
+            connection.definitions = _NEEDS_DEPLOY
 
     def _connect(self, needs: str | None) -> _Connection:
         """Connects to the fleet, or starts a stack that can run the subagent `needs`. It blocks."""
@@ -309,7 +310,7 @@ class App:
                     old.close()
                 gc.collect()  # stops the stack of an App that a notebook's cell has replaced
                 worker = in_process.ReplaceableWorker()
-                old = self._keep(_Connection(SyncDispatcher._with_stack(worker.stack), -1, worker=worker))
+                old = self._keep(_Connection(SyncDispatcher._with_stack(worker.stack), _NEEDS_DEPLOY, worker=worker))
             old.blocking._call(partial(old.worker.deploy, self))
             old.definitions = definitions
             return old
@@ -423,7 +424,7 @@ class Runnable(Generic[P, R]):
         return cast("TypedReport[R]", report)
 
     def _with_typed_results(self, report: MapReport) -> MapReport:
-        """Parses each result. One that the type refuses counts as failed, and must not lose the others."""
+        """Parses each result. One that does not fit the type counts as failed, and the others are still returned."""
         adapter, results, refused = TypeAdapter[Any](self._sent_type or Any), list[Any](), list[ItemError]()
         for index, text in enumerate(map(json.dumps, report.results)):
             try:
@@ -601,7 +602,7 @@ def _refuse_to_block(worker_loop: asyncio.AbstractEventLoop | None) -> None:
 async def _map(
     name: str, items: Any, out: str | os.PathLike[str] | None, options: dict[str, Any], target: Context | Dispatcher
 ) -> MapReport:
-    from dispatcher.batches.map import MapReport
+    from dispatcher.batches.map import MapReport, stages_of
 
     if isinstance(target, Dispatcher):
         if out is not None:
@@ -610,8 +611,8 @@ async def _map(
             return replace(await target.map(name, items, out=Path(folder, "results.jsonl"), **options), out="")
     if any(each is not None for each in (out, options.pop("budget", None), options.pop("by", None))):
         raise InvalidInputError("inside a task, map takes no out, budget or by: its items are children of that task")
-    stage = {"name": "map", "subagent": name, **{key: options.pop(key, None) for key in ("prompt", "schema")}}
-    batch = await target.orchestrate(items, [stage], **options)
+    stages = stages_of(name, {key: options.pop(key, None) for key in ("prompt", "schema", "stages")})
+    batch = await target.orchestrate(items, stages, **options)
     stopped = batch.error if batch.error and batch.error.code != "items_failed" else None
     over_budget = sum(each.code == BudgetExceededError.code for each in batch.errors)
     counts, cost = (batch.total, batch.done, batch.failed - over_budget), round(sum(batch.costs), 9)

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from dispatcher.batches.stages import Stage
-from dispatcher.config import DELEGATE, FleetConfig
-from dispatcher.names import SubagentRoute
+from dispatcher.config import FleetConfig
+from dispatcher.names import DELEGATE, SubagentRoute
 from dispatcher.store import Store
 from dispatcher.types import Page, PeriodUsage, RequestUsage, Status, Task, TaskFilter, TaskGroup
 

@@ -19,7 +19,6 @@ from pydantic_core import from_json
 from dispatcher.batches import BatchClient, resume, routes_of
 from dispatcher.batches.items import attach
 from dispatcher.batches.stages import Item, Stage, Stages, each_item, parse_stages
-from dispatcher.config import BATCH, DELEGATE, subagent_id
 from dispatcher.errors import InvalidInputError, StillRunningError, refuse_unknown
 from dispatcher.inputs import Source, with_inputs
 from dispatcher.limits import (
@@ -33,6 +32,7 @@ from dispatcher.limits import (
     MIB,
     PAGE_CHARS,
 )
+from dispatcher.names import BATCH, DELEGATE, subagent_id
 from dispatcher.results.schema import schema_text
 from dispatcher.store import Store, decode
 from dispatcher.store.functions import as_parent
@@ -54,14 +54,14 @@ from dispatcher.types import (
 )
 
 DEFAULT_CONCURRENCY = 4
-_MOST_CONCURRENCY = 10_000  # unless it is given
+_MOST_CONCURRENCY = 10_000  # when it follows the slots; `max_concurrency` may be higher
 _PACE_RANGES = {"max_concurrency": (1, 10**13), "priority": (-MAX_PRIORITY, MAX_PRIORITY), "timeout_ms": (1, MAX_MS)}
 _TOO_MANY = f"a batch takes at most {MAX_ITEMS:,} items; map takes any number"
 _STOPPING_SECONDS = 0.1
 _CHUNK_ITEMS = 1000
 _CHUNK_BYTES = MIB
-_PAST_THE_END = 2**40  # a position in a batch's list of ended steps
-_MOST_CHILDREN = 1000  # of one task, that count towards its step's cost
+_PAST_THE_END = 2**40  # a cursor that lies beyond all of a batch's ended steps
+_MOST_CHILDREN = 1000  # a step's cost includes at most this many children of each task below it
 _SAMPLED_STEPS = 50  # the newest steps, which are asked what they wait on
 
 Limit = WaitingOn | Literal["max_concurrency", "queue_full", "auto"]
@@ -342,7 +342,8 @@ class StepFeed:
         self.done = 0  # items
         self.failed: dict[int, Step] = {}  # by item, in the batch's present run
         self.stopping = False  # whether `stop_steps` was called in the batch's present run
-        self.ahead = 0  # for a page of `map`: earlier pages' unfinished items, less all that are at a provider's batch
+        # For a page of `map`: the unfinished items of earlier pages, minus all items that are in a provider's batch.
+        self.ahead = 0
         self.has_deadline = False
         self.models: list[str] = []  # if set, each read also finds how many slots the batch can have on them
         self._slots = 0

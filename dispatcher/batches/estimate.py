@@ -26,7 +26,7 @@ _LEAST_MARGIN = 0.05  # a sample with no scatter does not prove that the other i
 _MOST_FITTED = 2000  # items; fitting the line through more would take time and hardly move it
 _MOST_LOOKED_AT = 20_000  # items, from which a sample is drawn
 _REFIT_GROWTH = 1.25  # a run predicts again once the number of ended items has grown by this factor
-_CHEAP_WAYS = ("batch", "flex")  # each costs half
+_CHEAP_WAYS = ("batch", "flex")  # each costs half as much as an ordinary call
 _HEADROOM = 1.25  # a suggested limit is this much above the expected need
 
 
@@ -85,7 +85,7 @@ class Predictor:
         self._mean = self.rest.total / max(self.rest.count, 1)
         self._under_way: dict[int, tuple[int, Counter[str]]] = {}  # item -> its first size, and its use of each amount
         self._ended, self._total = 0, Counter[str]()
-        self._fitted: list[tuple[int, Counter[str]]] = []  # of the ended items, one in `_stride`
+        self._fitted: list[tuple[int, Counter[str]]] = []  # the size and use of every `_stride`th ended item
         self._stride, self._next_fit = 1, 1.0
         self._ways = set[str]()
 
@@ -208,7 +208,7 @@ _LIMITS = {
 
 
 class LimitWarnings:
-    """Words one warning for each limit that is too low for a run of `count` items.
+    """Gives one warning for each limit that is too low for a run of `count` items.
 
     `before` is the request's usage at the start, and `periods` each day's and month's, by the name of its limit.
     """

@@ -40,7 +40,6 @@ from dispatcher.batches.patches import Patches
 from dispatcher.batches.resume import LiveVersions
 from dispatcher.batches.stages import Stage, Stages, parse_stages
 from dispatcher.batches.tables import has_doubtful_points
-from dispatcher.config import subagent_id
 from dispatcher.errors import (
     BudgetExceededError,
     ConflictError,
@@ -51,6 +50,7 @@ from dispatcher.errors import (
     refuse_unknown,
 )
 from dispatcher.limits import MAX_INPUTS, MAX_ITEMS, MIB
+from dispatcher.names import subagent_id
 from dispatcher.results.notices import advice_on, describe_outage, needs_operator
 from dispatcher.support.text import nanos, new_id, read_duration, text_or_json
 from dispatcher.support.waits import best_effort
@@ -64,12 +64,12 @@ _CHOICES = f"--keep to keep them, --retry {CHANGED} to redo those, or --fresh to
 _CHECK_SECONDS = 0.25
 _GATHER_SECONDS = 0.02  # steps that end this close together are read in one call
 _WAITING_SECONDS = 2  # between two tries to start a page while a day or month is spent
-PAGE_ITEMS = 2500  # or the concurrency, if that is more
+PAGE_ITEMS = 2500  # a page has this many items, or as many as the concurrency if that is more
 KEPT_ITEMS = 10_000  # the steps of the latest saved pages stay in Redis, for `show` and `retry`
 _PAGE_BYTES, _KEPT_BYTES = 32 * MIB, 128 * MIB  # the same two bounds on the items' size
 _BATCHED_PAGE_ITEMS = 25_000  # with a deadline, since each round at a provider's batch API can take hours
-_LONGEST_DEADLINE_DAYS = 365
-_MOST_PAGES = 16  # that are live at once; one slow item keeps its page live
+_LONGEST_DEADLINE = timedelta(days=365)
+_MOST_LIVE_PAGES = 16  # one slow item keeps its page live
 
 
 class MapChoices(ItemOptions, total=False):
@@ -173,6 +173,9 @@ class MapJob:
     ) -> None:
         refuse_unknown(options, MapOptions.__optional_keys__)
         self.options, self.root = options, root
+        for name in ("parent", "tenant"):
+            if options.get(name) == "":  # as from an unset shell variable, and the job would escape that budget
+                raise InvalidInputError(f"the {name} is empty: give its name, or leave it out")
         retry = options.get("retry") or ()
         self.retry = {retry} if isinstance(retry, str) else set(retry)
         self.sample_size = options.get("sample_size", DEFAULT_SAMPLE_SIZE)
@@ -181,7 +184,7 @@ class MapJob:
         if options.get("fresh") and (options.get("keep") or retry):
             raise InvalidInputError("--fresh does everything again, so it goes with neither --keep nor --retry")
         self.by_ms = None if (by := options.get("by")) is None else _milliseconds(by)
-        stages = _stages(subagent, options)
+        stages = stages_of(subagent, options)
         if isinstance(items, str):
             raise InvalidInputError(f"items must be a list, or the Path of an items file, as in Path({items[:40]!r})")
         self.notes: list[str] = []  # on how a table was understood
@@ -221,13 +224,14 @@ class MapJob:
 
 def _milliseconds(by: object) -> int:
     """Reads a deadline such as 6h, 1.5d or 1h30m."""
-    time = read_duration(by) if isinstance(by, str) else by
-    if not (isinstance(time, timedelta) and timedelta() < time <= timedelta(days=_LONGEST_DEADLINE_DAYS)):
+    length = read_duration(by) if isinstance(by, str) else by
+    if not (isinstance(length, timedelta) and timedelta() < length <= _LONGEST_DEADLINE):
         raise InvalidInputError(f"--by takes a time of up to a year, such as 6h, 90m or 2d, and not {by!r:.40}")
-    return round(time.total_seconds() * 1000)
+    return round(length.total_seconds() * 1000)
 
 
-def _stages(subagent: str, options: MapOptions) -> list[Stage]:
+def stages_of(subagent: str, options: Mapping[str, Any]) -> list[Stage]:
+    """Returns the option `stages`, or else one stage with the options `prompt` and `schema`."""
     prompt, schema = options.get("prompt") or "", options.get("schema")
     stages: Sequence[Any] | None = options.get("stages")
     if stages is None:
@@ -240,7 +244,7 @@ def _stages(subagent: str, options: MapOptions) -> list[Stage]:
 @dataclass(frozen=True, slots=True)
 class _Page:
     feed: StepFeed
-    indexes: list[int]  # in the job, of each of its items
+    indexes: list[int]  # the index that each of its items has in the job
     size: int  # of its items, in bytes
 
 
@@ -262,7 +266,7 @@ class MapRun:
         self._parent: str = job.options.get("parent") or own
         self._cost_before, self._saved_before = 0.0, Savings()
         self._pages: list[_Page] = []  # the live ones
-        self._saved_pages = deque[_Page]()  # those that Redis still has
+        self._saved_pages = deque[_Page]()  # the pages that are on disk, and not yet deleted from Redis
         self._todo: Iterator[Row] = iter(())
         self._next_page: list[Row] = []  # taken from `_todo`, and not started yet
         self._left = self._failed = self._over_budget = 0  # items of this run
@@ -285,7 +289,8 @@ class MapRun:
             self._began_at = (await self._client.status()).now
         replaces = output.discarded or output.edited or output.reopened
         changed = await asyncio.to_thread(output.count_first_stages, lambda _, each: each.old_key)
-        self._guard_finished_lines(replaces or (changed and not self._options.get("keep")))
+        if replaces or (changed and not self._options.get("keep")):
+            self._refuse_if_estimate()
         if changed and not self._was_told_what_to_keep:
             stage = output.stages[min(changed)].name
             raise ConflictError(
@@ -343,7 +348,10 @@ class MapRun:
         return results, errors
 
     def _notify(self, *notices: str, level: int = logging.WARNING) -> None:
+        """Passes on each notice that has not been given before."""
         for notice in map(self._reword, notices):
+            if notice in self._notices:
+                continue
             self._notices.append(notice)
             if on_notice := self._options.get("on_notice"):
                 on_notice(notice)
@@ -352,8 +360,9 @@ class MapRun:
 
     # Before the pages
 
-    def _guard_finished_lines(self, would_change: object) -> None:
-        if would_change and self._options.get("estimate"):
+    def _refuse_if_estimate(self) -> None:
+        """Call this before a finished line is changed."""
+        if self._options.get("estimate"):
             raise ConflictError(
                 f"this would change finished lines of {self._output.disk.shown}, which an estimate never does; "
                 "give it another --out"
@@ -379,7 +388,7 @@ class MapRun:
             versions = await LiveVersions.read(self._client, output.stages)
         output.adopt_versions(versions.by_stage)
         if not self._was_told_what_to_keep and any(starmap(versions.is_outdated, +output.versions)):
-            versions.refuse_outdated(output.made(), f"in {output.disk.shown}", _CHOICES)
+            versions.refuse_outdated(output.all_versions(), f"in {output.disk.shown}", _CHOICES)
         return versions
 
     async def _pick_up(self) -> None:
@@ -407,7 +416,7 @@ class MapRun:
                 await self._client._store.call_with("set_deadline", {"id": page.feed.batch.id, "deadline": deadline})
 
     def _deadline(self, other_items: int) -> dict[str, int] | None:
-        """Returns a page's deadline. An estimate's is over, so that its sample makes ordinary calls at once."""
+        """Returns a page's deadline. For an estimate it has passed, so that the sample makes ordinary calls."""
         if self._job.by_ms is None:
             return None
         by = self._began_at + (0 if self._options.get("estimate") else self._job.by_ms)
@@ -441,7 +450,7 @@ class MapRun:
         return usage
 
     def _choose_items(self, versions: LiveVersions | None) -> Callable[[Row], bool]:
-        """Returns which unfinished items to do: all, or with `retry` its failures and those whose outputs it drops."""
+        """Returns a test for the unfinished items to do. With `retry`, it first discards the outputs to redo."""
         output, codes = self._output, self._job.retry
         if not codes:
             return lambda _: True
@@ -450,7 +459,7 @@ class MapRun:
             if CHANGED in codes and versions:
                 first = row.first_stage(lambda stage, each: each.old_key or versions.is_outdated(stage, each.version))
                 if first is not None:
-                    self._guard_finished_lines(True)
+                    self._refuse_if_estimate()
                     output.discard(row, first)
                     wanted[row.index] = True
             if row.failure:
@@ -548,7 +557,7 @@ class MapRun:
 
     async def _let_steps_end(self, saving: asyncio.Task[None]) -> None:
         """Starts no more steps, and waits for those under way, which a rerun would otherwise pay for again."""
-        has_said = False
+        has_said = False  # the count changes, so `_notify` would not see a repeat
         while not saving.done():
             under_way = 0
             async with best_effort():
@@ -585,7 +594,7 @@ class MapRun:
         if self._job.by_ms is not None:
             at_once = max(at_once, _BATCHED_PAGE_ITEMS)
         enough = at_once + self._pages[-1].feed.total // 2 if self._pages else 1
-        if len(self._pages) == _MOST_PAGES or sum(page.feed.left for page in self._pages) >= enough:
+        if len(self._pages) == _MOST_LIVE_PAGES or sum(page.feed.left for page in self._pages) >= enough:
             return True
         rows = self._next_page = self._next_page or _take_page(self._todo, min(max(at_once, PAGE_ITEMS), MAX_ITEMS))
         if not rows:
@@ -695,21 +704,19 @@ class MapRun:
             output.add(row, step.stage, StageOutput(await feed.output(step), step.version, *made))
         else:
             name, answer = output.stages[step.stage].name, await feed.answer(step)
-            is_spent = step.code == BudgetExceededError.code
-            goes_on = is_spent and (await routes_of(self._client, output.stages))[step.stage].kind == "program"
+            is_over_budget = step.code == BudgetExceededError.code
+            goes_on = is_over_budget and (await routes_of(self._client, output.stages))[step.stage].kind == "program"
             resumable = row.key(step.stage) if goes_on else None
             output.add(row, step.stage, Failure(name, step.code, step.message, answer, *made, resumable))
 
     # Checks while the pages run
 
     def _report_unbatched(self, step: Step) -> None:
-        notice = (
+        self._notify(
             f"the stage {self._output.stages[step.stage].name} cannot go into a provider's batch, so it takes "
             f"{'the flex tier' if step.ways else 'no cheaper way'}: a batch needs an agent with no tools, and a "
             "model at OpenAI's or Anthropic's own address, or one with `batch: true`"
         )
-        if self._reword(notice) not in self._notices:
-            self._notify(notice)
 
     async def _check_progress(self) -> None:
         """Reports progress, outages, missing workers and limits that are too low. Runs a few times a second."""
@@ -768,8 +775,8 @@ class MapRun:
         """Says, once for each cause, that no live worker can run one of the job's subagents."""
         if status.unserved:
             ours = {route.id for route in await routes_of(self._client, self._output.stages)}
-            notices = [f"{each}. The items wait until one can" for each in status.unserved if each.subagent in ours]
-            self._notify(*(notice for notice in notices if self._reword(notice) not in self._notices))
+            unserved = (each for each in status.unserved if each.subagent in ours)
+            self._notify(*(f"{each}. The items wait until one can" for each in unserved))
 
 
 def _title(item: Any) -> str:
@@ -780,15 +787,16 @@ def _title(item: Any) -> str:
 
 
 def _sends_signals(page: _Page) -> bool:
-    """After a page's last step only its own end is to come, and that sends no `steps` signal."""
+    """Says whether a signal will tell of the page's next change. Its own end, after its last step, sends none."""
     return bool(page.feed.left or page.feed.batch.ended)
 
 
 def _take_page(rows: Iterator[Row], most: int) -> list[Row]:
+    """Takes rows until a page is full. A batch can hold only so many files, so each file counts as some bytes."""
     page, size = [], 0
     for row in rows:
         page.append(row)
-        size += row.size + len(row.inputs or ()) * _PAGE_BYTES // (100 * MAX_INPUTS)  # a batch has only so many files
+        size += row.size + len(row.inputs or ()) * _PAGE_BYTES // (100 * MAX_INPUTS)
         if len(page) == most or size >= _PAGE_BYTES:
             break
     return page

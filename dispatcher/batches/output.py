@@ -96,7 +96,7 @@ class Row:
 
     @property
     def resumes(self) -> Failure | None:
-        """The stopped step that its next one goes on from. One with another prompt or other files does not count."""
+        """The step that a budget stopped, if the next step can go on from it: its prompt and files are unchanged."""
         failure = self.failure
         return failure if failure and failure.resumable and failure.resumable == self.key(len(self.outputs)) else None
 
@@ -112,7 +112,7 @@ class Row:
         return next((stage for stage, output in enumerate(self.outputs) if matches(stage, output)), None)
 
 
-_Known = DiskDict[tuple[Any, StageOutput]]  # the earlier outputs that no item has taken, by key, each after its item
+_Known = DiskDict[tuple[Any, StageOutput]]  # key -> (item, output), for the earlier outputs that no row has taken yet
 
 
 class OutputFile:
@@ -195,8 +195,8 @@ class OutputFile:
         tally(1)
         self.rows[row.index] = row
 
-    def made(self) -> Made:
-        """Lists each output's item, stage and version."""
+    def all_versions(self) -> Made:
+        """Yields each output's item, stage and version."""
         return ((row.index, stage, each.version) for row in self.rows for stage, each in enumerate(row.outputs))
 
     def count_first_stages(self, matches: Callable[[int, StageOutput], object]) -> Counter[int]:
@@ -387,7 +387,7 @@ def _new_row(index: int, item: Item, fingerprints: Fingerprints) -> Row:
 
 
 def own_files(path: Path) -> list[Path]:
-    """Lists the output, its journal, its next version, its backup, a table's JSON Lines and theirs, and `dropped`."""
+    """Lists the output and the hidden files beside it, in the order in which `OutputDisk` names them."""
     path = Path(os.path.realpath(path))
     suffixes = ("journal", "next", "old", "jsonl", "jsonl.old", "dropped")
     return [path, *(path.with_name(f".{path.name}.{suffix}") for suffix in suffixes)]

@@ -28,7 +28,7 @@ from dispatcher.types import Input
 
 # The id, which finds a batch in Redis
 
-CALL_CHARS = 10  # of a call's id, that end its batch's id
+CALL_CHARS = 10  # a batch's id ends with this many characters of its call's id
 _MATCHED_CHARS = 10  # of the digest; the tools of release 0.2 put no more of it into an id
 _NUMBERED_BATCHES = 16  # how many equal batches of one producer can each be found again
 

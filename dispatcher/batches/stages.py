@@ -136,7 +136,7 @@ def _parse_stage(entry: Any) -> Stage:
     if not _STAGE_NAME.fullmatch(name):
         raise InvalidInputError("it needs a name of up to 64 letters, digits, dashes and spaces")
     if name in ("item", "previous"):
-        raise InvalidInputError(f"the name {name!r} is kept for the placeholder {{{name}}}")
+        raise InvalidInputError(f"the name {name!r} is reserved for the placeholder {{{name}}}")
     if len(prompt.encode(errors="replace")) > MAX_PROMPT_BYTES:
         raise InvalidInputError(_TOO_LONG)
     if not isinstance(schema, dict | None):
@@ -219,7 +219,7 @@ def _look_up(value: Any, path: str, placeholder: str) -> Any:
 
 
 def suggest(name: str, known: list[Any]) -> str:
-    """Words the end of a message about an unknown name: the closest known name, or a list of them."""
+    """Returns the end of a message about an unknown name: the closest known name, or a list of them."""
     names = [str(key) for key in known[:100]]
     close = get_close_matches(name, names, n=1)
     return f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(names[:10]) or 'none'}"

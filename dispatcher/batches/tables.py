@@ -72,7 +72,7 @@ def table_items(read: Rows, header: bool | None, notes: list[str]) -> Iterator[d
         if not header:
             _refuse_data_as_header(top, rows[start:][:SAMPLED_ROWS])
         if position:
-            notes.append(f"the header is on line {top.line}; the title above it is passed over")
+            notes.append(f"the header is on line {top.line}; the title above it is skipped")
     columns, repeats, last = _columns(top, islice(read(), start, None)), 0, top
     width = top.width
     for last in islice(read(), start, None):
@@ -83,7 +83,7 @@ def table_items(read: Rows, header: bool | None, notes: list[str]) -> Iterator[d
         else:
             yield {name: last.cells[column] for column, name in columns.items()}
     if repeats:
-        notes.append(f"the header is repeated on {repeats:,} later {'line' if repeats == 1 else 'lines'}, passed over")
+        notes.append(f"the header is repeated on {repeats:,} later {'line' if repeats == 1 else 'lines'}, skipped")
     if last is not top:
         notes.append(f"the columns are {', '.join(columns.values())}")
         for row, kind in _odd_rows(top, rows[start:], last):

@@ -24,9 +24,9 @@ from dispatcher.batches.stages import Stage, parse_stages
 from dispatcher.cli.connect import connect, find_url
 from dispatcher.cli.options import DEFAULT_ROLE, Options, command
 from dispatcher.cli.printing import REASONS, cost_of_limit, duration, note, print_json, savings_text, shorten, table
-from dispatcher.config import subagent_id
 from dispatcher.errors import BudgetExceededError, ConfigError, InvalidInputError
 from dispatcher.limits import MAX_INPUTS
+from dispatcher.names import subagent_id
 from dispatcher.support.text import dollars, text_or_json
 from dispatcher.types import RequestUsage
 
@@ -235,7 +235,7 @@ _LIMIT_WORDS: dict[Limit, str] = {
     "max_concurrency": "limited by --concurrency",
     "parent_cap": "limited by maxActivePerParent",
     "model_full": "limited by maxConcurrent",
-    "auto": "limited by what the provider takes, so far as maxConcurrent: auto has found",
+    "auto": "limited by the provider's quota, as measured so far (maxConcurrent: auto)",
     "queue_full": "limited by maxQueueDepth",
     "worker": "limited by the workers' --max-jobs",
 }
@@ -336,7 +336,7 @@ def _print_report(report: MapReport, job: MapJob, elapsed_ms: int, *, as_json: b
         note(f"stopped: {report.stopped.message}")
     if job.options.get("estimate") and left:
         if not report.estimate:
-            note("there is no estimate, as the sample did not get through")
+            note("there is no estimate, as the sample was stopped or all of it failed")
         note(f"run it without --estimate{' or --fresh' if job.output.fresh else ''} to do the other {left:,}")
     elif left:
         option = option_for(report.stopped.message) if report.stopped else ""

@@ -20,7 +20,6 @@ import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -55,7 +54,7 @@ class ServerPlan:
     log_level: str
     failures: int  # a pipe to the owner, for the reason why the stack cannot start
     locks: list[int]  # descriptors that the supervisor keeps open, so that they stay locked until it exits
-    files_to_remove: list[str]
+    up_file: str | None  # of a `dispatcher up`, which the supervisor removes when it stops
 
 
 @dataclass(frozen=True)
@@ -183,11 +182,12 @@ async def _running_server(
 ) -> AsyncIterator[_SupervisorProcess]:
     """Starts a supervisor, and yields it at once. Data is kept in the `workspace` of an `up`, or in `data`."""
     data = data_folder(workspace) if workspace else data and data.absolute()
-    command = _server_command(data, is_up=bool(workspace))
+    program = _choose_server(data, is_up=bool(workspace))
     async with AsyncExitStack() as exits:
         locks = [await exits.enter_async_context(_lock_data_folder(data, workspace))] if data else []
         folder = _socket_folder(workspace)
-        supervisor = _SupervisorProcess(folder, command(folder), level, env, locks, workspace)
+        command = _server_command(program, folder, data or folder, syncs=bool(workspace))
+        supervisor = _SupervisorProcess(folder, command, level, env, locks, workspace)
         exits.push_async_callback(supervisor.stop)
         yield supervisor
 
@@ -202,8 +202,8 @@ class _SupervisorProcess:
         self.url = url_of(self.socket)
         self._failures, theirs = os.pipe()
         os.set_blocking(self._failures, False)
-        up_files = [str(_up_file(workspace))] if workspace else []
-        plan = ServerPlan(os.getpid(), str(folder), server, level, theirs, locks, up_files)
+        up_file = str(_up_file(workspace)) if workspace else None
+        plan = ServerPlan(os.getpid(), str(folder), server, level, theirs, locks, up_file)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "dispatcher.local.supervisor", json.dumps(asdict(plan))],
             stdin=subprocess.PIPE,
@@ -269,26 +269,28 @@ def find_server() -> str | None:
     return None
 
 
-def _server_command(data: Path | None, *, is_up: bool) -> Callable[[Path], list[str]]:
-    """Returns a function that makes the server's command from its socket's folder. `data` is where data is kept."""
+def _choose_server(data: Path | None, *, is_up: bool) -> str | None:
+    """Returns the path of the server for the queue in `data`, or None for fakeredis."""
     # Neither server reads the other's files, so a rerun takes the one that the killed run had.
     if not (data and (data / _FAKE_DATA_NAME).exists()) and (program := find_server()):
-        return partial(_real_server_command, program, data, is_up)
+        return program
     if is_up or (data and _has_queue(data)):
         raise ConfigError(
             f"{'`dispatcher up`' if is_up else f'the queue in {data}'} needs redis-server 7+ or valkey-server on PATH: "
             "install one with `apt install redis-server`, `dnf install valkey` or `brew install redis`"
         )
-    fake = [sys.executable, "-P", "-m", "dispatcher.local.fake_redis"]
-    return lambda folder: [*fake, str(folder / SOCKET_NAME), str((data or folder) / _FAKE_DATA_NAME)]
+    return None
 
 
-def _real_server_command(program: str, data: Path | None, syncs: bool, folder: Path) -> list[str]:
+def _server_command(program: str | None, folder: Path, data: Path, *, syncs: bool) -> list[str]:
+    if not program:
+        paths = folder / SOCKET_NAME, data / _FAKE_DATA_NAME
+        return [sys.executable, "-P", "-m", "dispatcher.local.fake_redis", *map(str, paths)]
     settings = {
         "port": "0",
         "unixsocket": folder / SOCKET_NAME,
         "unixsocketperm": "600",
-        "dir": data or folder,
+        "dir": data,
         "save": "",
         "appendonly": "yes",  # so that a server that is started again has lost nothing
         "appendfsync": "everysec" if syncs else "no",  # "no" still writes before it replies, so a kill loses nothing

@@ -2,7 +2,7 @@
 
 It leads a session of its own, so it is still there to clean up when its owner is killed. It starts the Redis server at
 once, and the workers when their plan arrives on stdin as a line of JSON. On an empty line, on SIGTERM, or once its
-owner is gone, it stops them all and removes the stack's folder. A second of these skips the grace.
+owner is gone, it stops them all and removes the stack's folder. A second request to stop skips the grace.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class Owner:
         return line
 
     def report(self, failure: DispatchError) -> None:
-        """Says why the stack cannot go on, and waits for the owner to let go. Else it would first see Redis vanish."""
+        """Tells the owner why the stack must stop, and waits, so that the owner reads this before Redis is gone."""
         os.write(self._failures, str(failure).encode(errors="replace")[:MAX_FAILURE_BYTES])
         select.select([self._input], [], [], _REPORT_SECONDS)
 
@@ -62,7 +62,7 @@ class Owner:
 def supervise(plan: ServerPlan, supervisor: Supervisor, owner: Owner, exits: ExitStack) -> None:
     server = RestartingProcess("local Redis server", lambda _: supervisor.start(partial(_become_server, plan.argv)))
     # Any server but that of an `up` is killed, since it would take up to 100 ms to notice a SIGTERM.
-    stop_signal = signal.SIGTERM if plan.files_to_remove else signal.SIGKILL
+    stop_signal = signal.SIGTERM if plan.up_file else signal.SIGKILL
     exits.callback(_stop_server, supervisor, server, stop_signal)  # last: workers hand their tasks back to it
     with collector_paused():  # imported here, so that they load while the owner publishes the settings
         from dispatcher.config.loader import read_role_file, role_from
@@ -126,8 +126,8 @@ def main() -> None:
         except DispatchError as error:
             owner.report(error)
         finally:
-            for name in plan.files_to_remove:
-                Path(name).unlink(missing_ok=True)
+            if plan.up_file:
+                Path(plan.up_file).unlink(missing_ok=True)
     exit_quickly(0)
 
 

@@ -114,8 +114,8 @@ def test_no_row_of_a_single_column_is_taken_for_a_header_or_a_title(tmp_path):
 def test_the_notes_say_which_columns_were_found_and_what_was_passed_over(tmp_path):
     found = read_items(saved(tmp_path, "a.csv", "Tickets,\n\nid,size\n,kg\n1,5\nid,size\n2,6\nTotal,11\n"))
     assert [note.partition("a.csv: ")[2] for note in found.notes] == [
-        "the header is on line 3; the title above it is passed over",
-        "the header is repeated on 1 later line, passed over",
+        "the header is on line 3; the title above it is skipped",
+        "the header is repeated on 1 later line, skipped",
         "the columns are id, size",
         "line 4 reads like a row of units, and is an item like any other",
         "line 8 reads like a row of totals, and is an item like any other",

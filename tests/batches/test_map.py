@@ -107,6 +107,7 @@ async def test_a_budget_stops_a_run_and_is_the_total_of_its_reruns(fleet, start)
     done = await fleet.cli(*arguments, stdin="1\n2\n3\n4\n5\n")
     assert done.returncode == 1
     assert re.search(r"3/5 done.*\$0.30 of \$0.30 spent", done.stderr) and "to do the other 2" in done.stderr
+    assert "stopped by the budget" in done.stderr and "failed" not in done.stderr
     again = await fleet.cli(*arguments, stdin="1\n2\n3\n4\n5\n")
     assert (again.returncode, "with a higher --budget" in again.stderr, len(fleet.untold("call"))) == (1, True, 3)
     done = await fleet.cli(*arguments[:-1], 0.5, stdin="1\n2\n3\n4\n5\n")

@@ -275,3 +275,9 @@ async def test_over_http_the_files_lie_in_the_workspace_and_no_limit_can_be_rais
         assert (report["results"], report["cost"], len(lines())) == (["(a x)", "(a y)", "(a z)"], 0.2, 3)
         for change in ({"out": "../out.jsonl"}, {"out": "new.py"}, {"items_file": ".env"}, {"budget": 9}):
             assert refused(await http.post("/api/map", json=body | change)) == (400, "invalid")
+
+
+@pytest.mark.parametrize("name", ["parent", "tenant"])
+async def test_an_empty_name_does_not_let_a_job_escape_its_budget(fleet, name):
+    with pytest.raises(InvalidInputError, match=f"the {name} is empty"):
+        await fleet.client.map("echo", ["a"], out=fleet.folder / "out.jsonl", **{name: ""})

@@ -166,7 +166,8 @@ async def test_calls_inside_a_task_are_its_children_and_a_later_attempt_finds_th
     @app.task(retry=2)
     async def whole(ctx) -> list[int]:
         found = [await double.run(1), await asyncio.to_thread(double.run_sync, 2), await in_thread.run(3)]
-        found += [await double.result(await double.dispatch(5)), *(await double.map([6, 7])).results]
+        found += [await double.result(await double.dispatch(5)), *(await double.map([6])).results]
+        found += (await double.map([7], stages=[{"name": "only"}])).results
         assert ctx.attempt == 2
         return found
 
