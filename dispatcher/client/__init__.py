@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -38,6 +39,6 @@ class Dispatcher(SubmitVerbs, BatchVerbs, ListVerbs, FleetVerbs, TaskVerbs, Team
         async with local_stack(role, namespace=namespace, **options) as url, cls(url, namespace) as client:
             if workspace := options.get("workspace"):
                 options["workspace"] = os.path.abspath(workspace)
-            path, given = Path(role).absolute(), options | {"namespace": namespace}
-            client._start_map_stack = lambda data, needs: cls.local(path, **given | {"data": data, "needs": needs})
+            again = partial(cls.local, Path(role).absolute(), namespace=namespace, **options)
+            client._start_map_stack = lambda data, needs: again(data=data, needs=needs)
             yield client

@@ -44,7 +44,7 @@ class _AppendOnlyFile:
     A record lists the commands that one call of a function has run, so a kill loses all of them or none.
     """
 
-    def __init__(self, path: Path, redis: FakeRedis) -> None:
+    def __init__(self, path: Path, redis: Any) -> None:
         self._path, self._redis, self._file = path, redis, path.open("ab")
         records = hiredis.Reader()
         records.feed(path.read_bytes())
@@ -60,8 +60,7 @@ class _AppendOnlyFile:
 
     def rewrite(self) -> None:
         """Replaces the history with one record for each key."""
-        redis: Any = self._redis
-        draft = self._path.with_suffix(".next")
+        redis, draft = self._redis, self._path.with_suffix(".next")
         with draft.open("wb") as file:
             for key in redis.keys("*"):
                 if value := redis.dump(key):  # it may have expired just now
@@ -73,7 +72,7 @@ class _AppendOnlyFile:
     def _record_changes(self) -> None:
         """Wraps the private method through which fakeredis runs every command, those of a Lua function too."""
         run, record, depth = BaseFakeSocket._run_command, list[list[bytes]](), 0
-        known: Any = self._redis.command()
+        known = self._redis.command()
         writes = {name for name, about in known.items() if "write" in about["flags"]} - {"blpop"}  # it only wakes
 
         def run_and_record(self_: Any, function: Any, signature: Any, arguments: list[bytes], in_lua: bool) -> Any:
