@@ -136,6 +136,11 @@ def _check_gateway(role: Role, command: Subagent) -> Finding:
     if command.command and Path(argv[0]).name == "codex" and not any(GATEWAY_URL in each for each in argv):
         text = f"{command.id}: Codex takes no address from its environment, so its calls do not reach the gateway"
         return Finding("problem", "role", text, "write `program: codex` in place of the command")
+    if command.program:  # unlike a command, it can do nothing without its model
+        try:
+            providers.reachable(command.model)
+        except ConfigError as error:
+            return Finding("problem", "role", f"{command.id}: {error}", "do so wherever a worker runs")
     if not (vendors := providers.vendors(command.model)):
         text = f"{command.id}: the gateway has no provider, so it refuses every model call"
         return Finding("warning", "role", text, "if it calls a model, give the worker that model's key or baseUrl")

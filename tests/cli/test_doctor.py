@@ -14,6 +14,7 @@ import pytest
 from dispatcher.config import load_role
 from dispatcher.monitoring.doctor import examine
 from tests.support.fleet import ROOT, Fleet, eventually
+from tests.support.programs import install_stand_ins
 from tests.support.servers import RedisServer, free_port
 
 
@@ -125,6 +126,15 @@ async def test_each_fault_of_a_role_is_listed(fleet, monkeypatch):
         ("warning", "direct has `gateway: false`, so no budget binds"),
         ("problem", "'bad' did not start"),
     )
+
+
+async def test_a_coding_program_without_its_key_is_a_problem_that_names_the_key(fleet, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", install_stand_ins(tmp_path / "bin"))
+    monkeypatch.delenv("ANTHROPIC_API_KEY", raising=False)
+    fleet.role([{"name": "coder", "program": "claude-code", "model": "anthropic/claude-sonnet-4-6", "sandbox": False}])
+    assert_lines(await findings(fleet, "role"), ("problem", "set ANTHROPIC_API_KEY"))
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "a-key")
+    assert await findings(fleet, "role") == []
 
 
 async def test_each_model_is_checked_for_its_key_its_price_and_its_server(fleet, monkeypatch):
