@@ -712,8 +712,10 @@ class MapRun:
     # Checks while the pages run
 
     def _report_unbatched(self, step: Step) -> None:
+        stages = self._output.stages
+        what = f"the stage {stages[step.stage].name}" if len(stages) > 1 else "this job"
         self._notify(
-            f"the stage {self._output.stages[step.stage].name} cannot go into a provider's batch, so it takes "
+            f"{what} cannot go into a provider's batch, so it takes "
             f"{'the flex tier' if step.ways else 'no cheaper way'}: a batch needs an agent with no tools, and a "
             "model at OpenAI's or Anthropic's own address, or one with `batch: true`"
         )

@@ -341,7 +341,10 @@ def _print_report(report: MapReport, job: MapJob, elapsed_ms: int, *, as_json: b
     elif left:
         option = option_for(report.stopped.message) if report.stopped else ""
         without = " without --fresh" if job.output.fresh else " without --retry" if job.retry else ""
-        note(f"{f'with a higher {option}, ' if option else ''}run it again{without} to do the other {left:,}")
+        if left == report.failed and not report.stopped:
+            note(f"once the cause is fixed, run it again{without} to retry the {left:,} that failed")
+        else:
+            note(f"{f'with a higher {option}, ' if option else ''}run it again{without} to do the other {left:,}")
     elif not report.usage:
         note("there was nothing to do; --fresh does it all again")
     if as_json:
@@ -364,7 +367,8 @@ def _print_errors(output: OutputFile, *, with_budget: bool) -> None:
         label = shorten(text_or_json(output.rows[first[stage, code, message]].item.value))
         others = f" and {count - 1:,} more" if count > 1 else ""
         verb = "stopped" if code == BudgetExceededError.code else "failed"
-        note(f"{label}{others} {verb} at {stage}: {shorten(message, 300)} [{code}]")
+        where = f" at {stage}" if len(output.stages) > 1 else ""
+        note(f"{label}{others} {verb}{where}: {shorten(message, 300)} [{code}]")
 
 
 def _estimate_table(estimate: Estimate, *, unpriced: bool) -> str:

@@ -101,6 +101,15 @@ async def test_after_sigkill_the_fleet_goes_on_and_a_rerun_picks_up_its_batch(fl
     assert Counter(Counter(fleet.untold("call")).values()) == {1: 6}
 
 
+async def test_a_wrong_column_is_named_and_the_same_command_is_not_offered_as_the_cure(fleet, start):
+    await start()
+    write(fleet, "rows.csv", "id,text", "1,x", "2,y")
+    done = await fleet.cli("map", "work", "--items", "rows.csv", "-p", "a {item.txt}", *OUT)
+    assert done.returncode == 1
+    assert "and 1 more failed: {item.txt}: there is no field 'txt'; did you mean 'text'?" in done.stderr
+    assert done.stderr.endswith("once the cause is fixed, run it again to retry the 2 that failed\n")
+
+
 async def test_a_budget_stops_a_run_and_is_the_total_of_its_reruns(fleet, start):
     await start()
     arguments = ["map", "paid", "--items", "-", *OUT, "--budget", 0.3]
