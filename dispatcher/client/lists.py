@@ -15,6 +15,7 @@ from typing import Any, Literal, Unpack, get_args
 from dispatcher.client.specs import id_of
 from dispatcher.client.tasks import TaskVerbs
 from dispatcher.errors import BudgetExceededError, ConfigError, InvalidInputError, NotFoundError, StillRunningError
+from dispatcher.limits import MAX_LISTED_PER_CALL
 from dispatcher.store import decode
 from dispatcher.store.functions import pages
 from dispatcher.types import (
@@ -33,7 +34,6 @@ from dispatcher.types import (
 
 RequestOrder = Literal["activity", "cost"]
 
-_TASKS_PER_CALL = 300
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _LEAST_MS = 10**11  # a smaller number must have been meant as seconds, or as a duration
 _FILTER_CHOICES = {
@@ -152,7 +152,7 @@ class ListVerbs(TaskVerbs):
         """Yields the matching tasks, newest first, reading a page at a time."""
         filters = _checked(filters)
         while limit > 0:
-            size = int(min(limit, _TASKS_PER_CALL))
+            size = int(min(limit, MAX_LISTED_PER_CALL))
             replies = await self._query_index("list", {**filters, "limit": size, "before": before})
             found = {fields["seq"]: fields for reply in replies for fields in reply["tasks"]}
             page = sorted(found, reverse=True)[:size]

@@ -31,7 +31,7 @@ class Mail:
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """The state of a request to a person."""
+    """The state of an approval or a question that a task has put to a person."""
 
     state: Literal["open", "approved", "denied", "answered", "timed_out", "unattended", "has_mail"]
     is_new: bool  # this call opened the request
@@ -102,7 +102,7 @@ class Attempts(Part):
         await self._call("park", claim)
 
     async def set_aside(self, claim: Claim) -> None:
-        """Has a parked task that is about to be handed back start again only once its wait may be over."""
+        """Notes what a parked task waits for before it is handed back, so that it stays blocked until then."""
         await self._call("set_aside", claim)
 
     async def resume(self, claim: Claim) -> bool:

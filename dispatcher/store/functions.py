@@ -36,11 +36,13 @@ class StoredConfig(NamedTuple):
 
 
 class Functions:
+    """Calls the Redis functions of one namespace over one link."""
+
     def __init__(self, link: Link, keys: Keys) -> None:
         self.link = link
         self.keys = keys
         self._key = keys.call(FORMAT)
-        self.send_submissions: Callable[[], None] = lambda: None  # `Submissions` sets it
+        self.send_submissions: Callable[[], None] = lambda: None  # `Submissions` replaces it with its flush
 
     async def call(self, name: str, *arguments: Argument) -> Any:
         """Calls `dispatch_NAME`, and returns its JSON reply. Long text that came beside the JSON is under "texts"."""

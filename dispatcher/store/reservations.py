@@ -24,7 +24,7 @@ class Spend(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """How much less a call cost than it would have without each of these. A write to the cache saves less than 0."""
+    """What the provider's cache and a cheaper tier took off a call's cost. A write to the cache makes it negative."""
 
     cache: int = 0
     tier: int = 0
@@ -50,7 +50,7 @@ class CallBounds(NamedTuple):
     trial_output: int | None = None  # a lower cap to try first, if the whole cap would tie up too much
     least_trial: int | None = None  # a day or a month that has too little left may lower the trial cap to this
     trial_if_alone: bool = False
-    was_cut: bool = False  # by an earlier trial cap
+    was_cut: bool = False  # an earlier trial cap cut the answer off
     prefix: str | None = None
 
 
@@ -83,7 +83,7 @@ class Grant:
     shrunk_by: str | None = None  # the limit and the amounts, when a budget made the cap smaller
     probe: int | None = None  # which probe of an outage the call is, from 1
     is_trial: bool = False  # the cap is a trial cap: if it cuts the answer off, ask again
-    cache: Literal["lead", "follow"] | None = None  # its part among the calls that share its prefix, if any do
+    cache: Literal["lead", "follow"] | None = None  # whether it writes or reads a prefix that calls share
     limited: bool = field(default=False, compare=False)  # a cost or token limit applies to the model call
 
 
@@ -119,7 +119,7 @@ class ProviderState:
 
     was_down: bool = False
     is_down: bool = False
-    sync: bool = False  # the task is in the sync lane
+    sync: bool = False  # a caller is waiting for the task, so it fails fast
     step_aside: bool = False  # while the task waits, it should give its slot to a task from the queue
     served_at: int = 0  # when the latest call that succeeded began
     now: int = 0

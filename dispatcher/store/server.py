@@ -111,9 +111,8 @@ class Server:
     async def _refuse_hidden_shards(self, connection: AbstractConnection) -> None:
         """Raises ConfigError behind a proxy that shards keys, where a function would see only a part of them."""
         try:
-            await round_trip(
-                connection, "SINTER", *(f"{self._keys.prefix}absent:{n}" for n in (1, 2))
-            )  # two hash slots
+            in_two_hash_slots = (f"{self._keys.prefix}absent:{n}" for n in (1, 2))
+            await round_trip(connection, "SINTER", *in_two_hash_slots)
         except ResponseError as error:
             if "CROSSSLOT" in str(error):
                 raise ConfigError(

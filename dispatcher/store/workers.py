@@ -226,7 +226,7 @@ class Maintenance(Part):
     async def erasures(self, worker: str | None = None, cleaned: int = 0) -> tuple[int, float]:
         """Returns how many erasures there have been, and the seconds since the last that may have left a sidecar.
 
-        A `worker` says after how many it has last `cleaned` its disk.
+        `cleaned` is the last erasure for which `worker` cleaned its disk.
         """
         reply = await self._redis.call_with("erasures", {"worker": worker, "cleaned": cleaned})
         return reply["erasures"], reply.get("ago_ms", math.inf) / 1000

@@ -22,11 +22,12 @@ from hypothesis.stateful import (
 )
 
 from dispatcher import BudgetExceededError, QueueFullError
-from dispatcher.store.reservations import CallBounds, Grant, Spend
+from dispatcher.store.reservations import CallBounds, Delay, Grant, Spend
 from dispatcher.store.workers import Outcome
 from tests.model.fair_share import Tenant
 from tests.model.reference import MAX_ATTEMPTS, MODELS, Entry, Reference
 from tests.support.invariants import check_invariants
+from tests.support.metering import add_line, start_batch
 from tests.support.stage import SUBAGENTS, Stage
 
 STEP_MS = 10**7  # so that the time that really passes is noise
@@ -493,10 +494,244 @@ class Budget(Machine):
         assert self.spent + self.unconfirmed + usage.reserved.output_tokens <= self.limit + self.overrun
 
 
-@pytest.mark.parametrize("machine", [Queue, Tenants, Auto, Budget])
+class Calls(Machine):
+    """Starts with some tasks that run, the oldest first in `tasks`."""
+
+    ttl_ms = 1000 * STEP_MS
+
+    def start_tasks(self, count, sync=()):
+        self.start({"maxConcurrent": 20, "maxActivePerParent": 20})
+        self.tasks = [f"t{number}" for number in range(count)]
+        for name in self.tasks:
+            self.do(self.stage.add(name, sync=name in sync))
+        self.do(self.stage.claim())
+        self.calls = {}  # task -> the number of its call, which is open or waits
+
+    def reserve(self, name, wanted):
+        call = self.calls.setdefault(name, next(self.numbers))
+        return self.do(self.store.reservations.reserve(self.stage.claims[name], call, wanted))
+
+    def settle(self, name, used, **outcome):
+        self.do(self.store.reservations.settle(self.stage.claims[name], self.calls.pop(name), used, **outcome))
+
+
+class Cache(Calls):
+    """Of the calls that share a prefix, one leads, and the others wait until its answer has begun."""
+
+    @initialize(count=st.sampled_from([2, 4, 1, 3]), sync=st.sampled_from([(), ("t1",)]))
+    def set_up(self, count, sync):
+        self.start_tasks(count, sync)
+        self.sync, self.open, self.waiting = sync, set(), {}  # task -> why its call waits
+        self.seen, self.cached = set(), set()
+        self.leaders, self.led = {}, {}  # prefix -> the task that others wait for; task -> the prefix that it writes
+
+    @precondition(lambda self: len(self.open) < len(self.tasks))
+    @rule(is_new=st.booleans(), which=PICK, numbers=st.lists(PICK, min_size=1, max_size=3))
+    def calls_come(self, is_new, which, numbers):
+        prefix = f"p{next(self.numbers)}" if is_new or not self.seen else pick(sorted(self.seen)[-2:], which)
+        for number in numbers:
+            if idle := [name for name in self.tasks if name not in self.open]:
+                self.call(pick(idle, number), prefix)
+
+    def call(self, name, prefix):
+        reply = self.reserve(name, CallBounds(1, 1, prefix=prefix))
+        if prefix in self.leaders and name not in self.sync:
+            assert reply == Delay("cache")
+            self.waiting[name] = "cache"
+            return
+        peers = [each for each in self.tasks if self.waiting.get(each) in (None, self.waiting.get(name))]
+        part = "follow" if prefix in self.cached else "lead" if prefix in self.seen or len(peers) > 1 else None
+        assert reply == Grant(cache=part)  # a call that may stay alone does not pay to write the cache
+        self.waiting.pop(name, None)
+        self.open.add(name)
+        self.seen.add(prefix)
+        if part == "lead":
+            self.leaders[prefix], self.led[name] = name, prefix
+
+    @rule()
+    def calls_wait_out_a_pause(self):
+        idle = [name for name in self.tasks if name not in self.open]
+        prefix = f"p{next(self.numbers)}"
+        self.do(self.client.pause())
+        for name in idle:
+            assert self.reserve(name, CallBounds(1, 1, prefix=prefix)) == Delay("paused", park=True)
+            self.waiting[name] = "paused"
+        self.do(self.client.resume())
+        for name in idle:
+            self.call(name, prefix)
+
+    def is_cached(self, prefix):
+        self.cached.add(prefix)
+        self.leaders.pop(prefix, None)
+
+    @precondition(lambda self: self.led)
+    @rule(number=PICK)
+    def a_leaders_answer_begins(self, number):
+        prefix = pick(sorted(self.led.values()), number)
+        self.do(self.store.reservations.prefix_cached(prefix))
+        self.is_cached(prefix)
+
+    @precondition(lambda self: self.calls)
+    @rule(number=PICK, how=st.sampled_from(["answered", "failed", "failed", "handed back"]))
+    def end_a_call(self, number, how):
+        name = pick(sorted(self.calls), number)
+        if how == "handed back":
+            self.do(self.stage.finish(name, None))
+            assert self.do(self.stage.claim()) == [name]
+            del self.calls[name]
+        else:
+            self.settle(name, Spend(), answered=how == "answered")
+        self.waiting.pop(name, None)
+        self.open.discard(name)
+        self.leaders = {prefix: leader for prefix, leader in self.leaders.items() if leader != name}
+        if (prefix := self.led.pop(name, None)) and how == "answered":
+            self.is_cached(prefix)
+
+    @precondition(lambda self: self.leaders)
+    @rule()
+    def the_leaders_take_too_long(self):
+        self.stage.advance(30_000)
+        self.leaders = {}
+
+    @invariant()
+    def those_who_wait_are_listed(self):
+        check_invariants(self.stage.redis)
+        assert {task.id for task in self.do(self.client.tasks(waiting_on="cache"))} == self.waiting.keys()
+
+
+class Day(Calls):
+    """One daily limit covers ordinary calls, lines in a provider's batch, and what a workspace's other stacks spend."""
+
+    @initialize(limit=st.integers(1000, 3000), is_shared=st.sampled_from([True, False]))
+    def set_up(self, limit, is_shared):
+        self.start_tasks(3)
+        self.do(self.client.set_config({"maxCostPerDay": limit / 1e9}))
+        status = self.do(self.client.status())
+        self.stage.advance(status.day.resets_at - status.now)  # so that the day does not turn in this history
+        self.do(start_batch(self.stage, "batch", has_deadline=True))
+        self.steps = [f"s{item}" for item in range(8)]  # those that run, and have no line
+        for item, name in enumerate(self.steps):
+            self.do(self.stage.add(name, "batch", steps=[{"item": item, "stage": 0}]))
+        self.do(self.stage.claim())
+        self.limit, self.spent, self.unconfirmed, self.others = limit, 0, 0, 0
+        self.open, self.lines = {}, {}  # task -> the cost that it has reserved
+        self.lines_full, self.is_shared, self.allowance = False, is_shared, 0 if is_shared else math.inf
+        if is_shared:
+            self.do(self.store.call_with("join_ledger", {"stack": "own", "holders": []}))
+            self.hear_from_the_ledger(0, 10)
+
+    @property
+    def left(self):
+        return self.limit - self.spent - self.unconfirmed - self.others
+
+    @property
+    def reserved(self):
+        return sum(self.open.values()) + sum(self.lines.values())
+
+    @property
+    def own(self):
+        return self.spent + self.unconfirmed + self.reserved
+
+    def shared_day(self):
+        return next(each for each in self.do(self.store.call_with("shared_periods", {}))["periods"] if "limit" in each)
+
+    @precondition(lambda self: self.is_shared)
+    @rule(more=st.sampled_from([0, 50, 400]), percent=st.sampled_from([0, 10, 50, 100]))
+    def hear_from_the_ledger(self, more, percent):
+        """The other stacks have spent `more`, and this one may use a part of what is free."""
+        self.others += min(more, self.left - self.reserved)
+        self.allowance = self.own + (self.left - self.reserved) * percent // 100
+        answer = {name: self.shared_day()[name] for name in ("holder", "unit", "period")}
+        answer |= {"allowance": self.allowance, "claim": self.allowance}
+        answer |= {"others_used": self.others, "others_unconfirmed": 0}
+        self.do(self.store.call_with("set_allowances", {"periods": [answer]}))
+
+    @precondition(lambda self: len(self.open) < len(self.tasks))
+    @rule(number=PICK, cost=st.sampled_from([10, 300, 500, 900]))
+    def call(self, number, cost):
+        """A call that must wait gives up. Only that of the newest task stays in the budget's line."""
+        name = pick([name for name in self.tasks if name not in self.open], number)
+        reply, fits = self.reserve(name, Spend(cost=cost)), cost + self.reserved <= self.left
+        if cost > self.left:
+            assert reply == Delay("tenant_budget", park=True)
+        elif not fits or cost + self.own > self.allowance:
+            assert reply == Delay("budget")
+        else:
+            assert reply == Grant()
+            self.open[name] = cost
+        if name not in self.open and (fits or cost > self.left or name != self.tasks[-1]):
+            self.settle(name, Spend())
+
+    @precondition(lambda self: self.calls)
+    @rule(number=PICK, percent=st.integers(0, 50))
+    def end_a_call(self, number, percent):
+        name = pick(sorted(self.calls), number)
+        used = self.open.pop(name, 0) * percent // 100
+        self.settle(name, Spend(cost=used))
+        self.spent += used
+
+    @precondition(lambda self: self.steps)
+    @rule(costs=st.lists(st.sampled_from([10, 125, 250, 600]), min_size=1, max_size=3))
+    def offer_lines(self, costs):
+        """A line holds its reservation for hours, so it passes no waiting call, and takes only half of what is left."""
+        for cost in costs[: len(self.steps)]:
+            way = self.do(add_line(self.stage, self.steps[0], cost))
+            if self.lines_full or self.calls.keys() - self.open.keys() or cost + self.reserved > self.left / 2:
+                assert way == ("hand_back" if self.lines else "direct")
+                self.lines_full = bool(self.lines)
+            elif cost + self.own > self.allowance:
+                assert way == "wait"
+            else:
+                assert way == "hand_back"
+                self.do(self.stage.finish(self.steps[0], None))
+                self.lines[self.steps.pop(0)] = cost
+
+    @precondition(lambda self: self.lines)
+    @rule(number=PICK)
+    def cancel_a_step(self, number):
+        """Its line stays reserved, and is charged like any other."""
+        self.do(self.client._cancel_nowait(pick(sorted(self.lines), number)))
+
+    @precondition(lambda self: self.lines)
+    @rule(answered=st.integers(0, 3), percent=st.integers(0, 100), is_rest_unknown=st.booleans())
+    def collect_the_batch(self, answered, percent, is_rest_unknown):
+        self.stage.advance(61_000)  # by when it has stopped gathering lines
+        look = self.do(self.store.call_with("begin_look", {"worker": "w", "skip": {}}))
+        about, costs = {"worker": "w", "name": look["name"]}, [*self.lines.values()]
+        used = [cost * percent // 100 for cost in costs[:answered]]
+        lines = [{"number": number, "used": Spend(cost=cost)._asdict()} for number, cost in enumerate(used, 1)]
+        for _ in range(2):  # a resend charges nothing
+            self.do(self.store.call_with("settle_lines", about | {"lines": lines}))
+        while self.do(self.store.call_with("settle_rest", about | {"unconfirmed": is_rest_unknown})):
+            pass
+        self.do(self.store.call_with("end_look", about | {"is_over": True}))
+        self.spent += sum(used)
+        self.unconfirmed += sum(costs[answered:]) if is_rest_unknown else 0
+        self.lines, self.lines_full = {}, False
+
+    @invariant()
+    def the_books_agree_and_stay_within_the_limit(self):
+        check_invariants(self.stage.redis)
+        day = self.do(self.client.status()).day
+        figures = [round(dollars * 1e9) for dollars in (day.cost, day.unconfirmed, day.reserved)]
+        assert figures == [self.spent + self.others, self.unconfirmed, self.reserved]
+        assert sum(figures) <= self.limit
+        if self.is_shared:
+            told = [int(self.shared_day()[name]) for name in ("used", "unconfirmed", "reserved")]
+            assert told == [self.spent, self.unconfirmed, self.reserved]
+            assert sum(told) <= self.allowance
+
+    def teardown(self):
+        if getattr(self, "lines", None):  # else they would count as a leak
+            self.collect_the_batch(0, 0, is_rest_unknown=False)
+        super().teardown()
+
+
+@pytest.mark.parametrize("machine", [Queue, Tenants, Auto, Budget, Cache, Day])
 def test_random_histories(machine, shared_server, tmp_path):
+    histories = (1 if issubclass(machine, Calls) else 3) * (1 if shared_server.fake else 10)
     options = settings(
-        max_examples=int(os.environ.get("HISTORIES", 3 if shared_server.fake else 30)),
+        max_examples=int(os.environ.get("HISTORIES", histories)),
         stateful_step_count=40,
         derandomize=True,
         database=None,

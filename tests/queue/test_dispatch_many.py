@@ -109,7 +109,8 @@ def without_times(value):
         return {key: without_times(each) for key, each in value.items() if key not in ("used", "clock", "position")}
     if isinstance(value, list | tuple):
         return sorted(map(without_times, value))
-    return re.sub(r"^\d{13}(\.0)?$|^(\d{6})\d{20}", r"\2 a time", str(value)) if not isinstance(value, set) else value
+    times = r"^\d{13}(\.0)?$|^(\d{6})\d{20}|^m\t\d{13}"  # the last is a time mark of the index
+    return re.sub(times, r"\2 a time", str(value)) if not isinstance(value, set) else value
 
 
 @pytest.mark.parametrize(

@@ -242,7 +242,7 @@ def _check_reservations(keys, tasks, namespace):
             if "line" in wait:
                 waiting[wait["line"]].add(f"{call}:{task_id}")
     assert members(keys["reservations"]) == open_calls
-    kinds = ("budget-line", "call-line")
+    kinds = ("budget-line", "call-line", "prefix-line")
     assert {f"{namespace}:{kind}:{of}": set(calls) for kind in kinds for of, calls in keys[kind].items()} == waiting
     for name, account in keys["budget"].items():
         for amount in AMOUNTS:

@@ -42,14 +42,13 @@ async def start_batch(stage, name, parent="p", *, prompt="[]", has_deadline=Fals
     await stage.claim()
 
 
-async def add_line(stage, step, max_output=10, endpoint="/"):
-    """Offers a claimed step's call to a provider's batch, and returns the way that it is told to take."""
-    bounds = {name: value for name, value in CallBounds(1, 1, max_output)._asdict().items() if value is not None}
+async def add_line(stage, step, cost=10, endpoint="/"):
+    """Offers a claimed step's call, of at most this cost, to a provider's batch. Returns the way it is told to take."""
+    bounds = {name: value for name, value in CallBounds(1, 1, cost, 0, 0, 1)._asdict().items() if value is not None}
     fields = as_claim(stage.claims[step]) | {"name": "call", "bounds": bounds}
     plan = await stage.store.call_with("plan_line", fields | {"ways": "batch"})
     if plan["way"] == "batch":
         fields |= {"grant": plan["grant"], "endpoint": endpoint, "body": "{}"}
-        bounds["max_output"] = plan["grant"]["max_output"]
         plan = await stage.store.call_with("add_line", fields)
     return plan["way"]
 

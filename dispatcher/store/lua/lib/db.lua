@@ -149,6 +149,13 @@ function db.publish_command()
   return current.sharded and 'SPUBLISH' or 'PUBLISH'
 end
 
+-- Returns a shallow copy of a table.
+function db.copy(original)
+  local copy = {}
+  for name, value in pairs(original) do copy[name] = value end
+  return copy
+end
+
 -- === Numbers and counters ===
 
 -- Returns `count + change`, with nil for zero, so that a counter at zero is not stored.
@@ -270,16 +277,17 @@ local function write_json(_, name, value, original)
   saved[value] = text
 end
 
-db.HASH, db.JSON = { read = read_hash, write = write_hash }, { read = read_json, write = write_json }
+local HASH = { read = read_hash, write = write_hash }
+db.JSON = { read = read_json, write = write_json }
 
 -- Declares a kind of record, whose keys are NAME:ID, and returns its functions `get`, `create` and `drop`. `fields`
--- maps each field's name to 'text', 'number' or 'flag'. A flag is '1' or absent. `form` is db.HASH unless it is given.
+-- maps each field's name to 'text', 'number' or 'flag'. A flag is '1' or absent. `form` is db.JSON, or nil for a hash.
 -- If you give the kind an `on_load(record)`, that is called for each record that is read or created.
 function db.declare_record(name, fields, form)
   local loaded = {} -- id -> the record
-  local infix, read = name .. ':', (form or db.HASH).read
+  local infix, read = name .. ':', (form or HASH).read
   local kind = {
-    fields = fields, loaded = loaded, write = (form or db.HASH).write,
+    fields = fields, loaded = loaded, write = (form or HASH).write,
     spare = {}, -- tables that saving has emptied; reusing one is much quicker than growing a new one
   }
 

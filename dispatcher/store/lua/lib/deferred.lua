@@ -90,7 +90,7 @@ end)
 local STEPS_A_TURN = 20
 
 -- kind -> true, for the kinds of step that may run late. Scheduling one wakes no worker, and the next sweep runs it.
-deferred.unhurried = {}
+deferred.may_run_late = {}
 
 -- Sets the tenant's next turn. A tenant whose steps are overdue goes behind the others that are due.
 local function set_turn(tenant)
@@ -103,10 +103,10 @@ function deferred.schedule(time, tenant, kind, argument)
   local steps, step = key('timer', tenant), kind .. '\t' .. argument
   call('ZADD', steps, time, step)
   if first(steps) == step then set_turn(tenant) end
-  if deferred.unhurried[kind] then return end
+  if deferred.may_run_late[kind] then return end
   -- The workers will wake in time if they have been told of an earlier step.
   local earliest = first(key('timer', (first(key('due'))))) or step
-  if earliest == step or deferred.unhurried[earliest:match('^[^\t]*')] then signal('due') end
+  if earliest == step or deferred.may_run_late[earliest:match('^[^\t]*')] then signal('due') end
 end
 
 function deferred.unschedule(tenant, kind, argument)

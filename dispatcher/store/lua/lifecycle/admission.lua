@@ -85,7 +85,7 @@ function admission.proceed(list)
 end
 
 -- Gives the task its session's turn if that is free. Returns whether the task has the turn.
-local function take_turn(task)
+local function take_session_turn(task)
   local session = sessions.get(task.session)
   session.active = session.active or task.id
   sessions.set_idle(session, false)
@@ -97,7 +97,7 @@ end
 local function block_for_others(task)
   if task.blockers then
     task.at = 'dependency'
-  elseif task.session and not take_turn(task) then
+  elseif task.session and not take_session_turn(task) then
     blocking.block(task, 'session', task.session, task.seq)
   elseif task.key and task.subagent and not keys.take(task) then
     sessions.free_seat(task)
@@ -199,9 +199,9 @@ function blocking.wakers.tenant_budget(holder)
   return release_from('tenant_budget', holder)
 end
 
--- Has a task that has begun to fail fast (`trees.fails_fast`) stop waiting for a worker, a day or an outage, and then
--- its children likewise.
-function deferred.kinds.hurry(id, after)
+-- Ends the wait for a worker, a new day or a provider of a task that has just begun to fail fast (`trees.fails_fast`).
+-- Then does the same for its children.
+function deferred.kinds.stop_waiting(id, after)
   local task = tasks.get(id)
   if not (tasks.live(task) and trees.fails_fast(task)) then return end
   local at = not after and task.at
@@ -213,8 +213,8 @@ function deferred.kinds.hurry(id, after)
   if not task.open then return end
   local child_id, seq = deferred.next_after(key('children', id), after)
   if not child_id then return end
-  deferred.add('hurry', child_id)
-  deferred.add('hurry', id, seq)
+  deferred.add('stop_waiting', child_id)
+  deferred.add('stop_waiting', id, seq)
 end
 
 -- === Following changes of workers and limits ===
@@ -248,7 +248,7 @@ function deferred.kinds.requeue_jobs(model, cursor)
   if tonumber(page[1]) ~= 0 then deferred.add('requeue_jobs', model, tonumber(page[1])) end
 end
 
--- Sends a model's jobs after their subagents, where those have moved, and then reviews the model's waiters.
+-- Moves a model's jobs whose subagent now has another model, and then reviews the model's waiters.
 function deferred.kinds.review_jobs(model, cursor)
   local page, moving = call('SSCAN', key('slots', model), digits(cursor or 0), 'COUNT', 20), {}
   for _, id in ipairs(page[2]) do
@@ -335,7 +335,7 @@ local function find_child_to_redo(a, position, subagent)
   return nil, retry.parent ~= position.parent and retry or nil
 end
 
--- Checks the key of a submission. Returns the task that it joins, if any, and else whether the key is held.
+-- Checks the key of a submission. Returns the task that it joins, or else nil and whether the key is held.
 local function check_key(a, position, id)
   local subject, caller = keys.subject({ tenant = position.tenant, key = a.key }), position.caller
   keys.check_ancestors(a.key, position)
@@ -382,8 +382,8 @@ end
 -- fields of `submit`, and go to `position` in a tree (model/trees.lua). `team` is set if they are assigned to a team.
 -- `ids` and `prompts` are parallel lists. Without an id, a task gets a new one.
 --
--- Of those at the indexes `from` to `to`, it takes as many as it can treat alike, and returns the list of those. That
--- is at least one task, or else the first is refused. A repeated submission gives the earlier task, in a list of one,
+-- It accepts as many of the entries `from` to `to` as it can treat alike, and returns those tasks. There is at least
+-- one, unless the first is refused. A repeated submission gives the earlier task, in a list of one,
 -- and so does one that joins a task.
 function admission.create_list(a, position, team, ids, prompts, from, to)
   local route = a.subagent == tasks.BATCH and { id = tasks.BATCH } or a.subagent and settings.route(a.subagent) or {}
@@ -429,7 +429,7 @@ function admission.create_list(a, position, team, ids, prompts, from, to)
   local resumes = redone and route.kind == 'program' and starts_session and not redone.followed_by
   local give_session = resumes and sessions.hand_over(redone)
   local give_journal = redone and journal.hand_over(redone, resumes)
-  local give_requests = redone and approvals.hand_over(redone)
+  local give_asks = redone and approvals.hand_over(redone)
   if earlier then retention.purge(earlier) end
 
   local list, spec = {}, tasks.encode_spec({
@@ -460,7 +460,7 @@ function admission.create_list(a, position, team, ids, prompts, from, to)
   if failed then task.retry_of, failed.retried_as = failed.id, task.id end
   if redone then
     give_journal(task)
-    give_requests(task)
+    give_asks(task)
   end
   if a.inputs then content.attach_inputs(task, a.inputs) end
   if route.id == tasks.BATCH then task.total, task.run = a.total or 0, 1 end

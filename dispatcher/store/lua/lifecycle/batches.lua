@@ -98,8 +98,8 @@ local function count_batched(id, batch)
   return batch.by and (batch.lines or 0) + blocking.count('provider_batch', id) or 0
 end
 
--- Returns what to add to the items that a page has under way, to compare them with its concurrency: the unfinished
--- items of the pages before it, less all those that are batched.
+-- Returns how many items besides a page's own count towards its concurrency: the unfinished items of the pages before
+-- it. Batched steps do not count, the page's own included, so the number can be negative.
 local function items_ahead(batch)
   local count = 0 - count_batched(batch.id, batch)
   for id in (batch.is_page and tasks.payload(batch, 'behind') or ''):gmatch('%S+') do
@@ -122,8 +122,8 @@ local function slots_on(models)
   return sum
 end
 
--- Lets a batched step go on, within its batch's concurrency and its share of the queue. `steps` and `plan_line` call
--- for the next, so thousands of answers neither fill the queue nor start thousands of ordinary calls at once.
+-- Lets a batched step go on, within its batch's concurrency and its share of the queue. `steps` and `plan_line` wake
+-- the next, so thousands of answers neither fill the queue nor start thousands of ordinary calls at once.
 function blocking.wakers.provider_batch(id)
   local batch, step = tasks.get(id), blocking.first('provider_batch', id)
   if not step or admission.hold_for(step) == 'provider_batch' or not queues.has_room_for(step) then return false end
@@ -202,7 +202,7 @@ define_json('stop_batch', ACCEPTED, function(a)
     if tasks.live(step) and is_under_way(step) then
       under_way = under_way + 1
     elseif tasks.live(step) then
-      exits.finish({ step }, 'cancelled', 'parent_ended', 'its batch was stopped')
+      exits.cancel_with_batch(step)
     end
   end
   return { cursor = cursor, under_way = under_way }

@@ -416,7 +416,7 @@ define_json('begin_wait', ACCEPTED, function(a)
   if tasks.live(target) then waits.begin(task, target) end
   if trees.parent(target) == task then
     target.is_seen = '1'
-    deferred.add('hurry', target.id)
+    deferred.add('stop_waiting', target.id)
   end
   return replies.task(target)
 end)

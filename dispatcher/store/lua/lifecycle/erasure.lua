@@ -40,7 +40,7 @@ local record = db.declare_record('erasure', {
   has_files = 'flag', -- some of its work may have had a sidecar file
 })
 
--- What a stage returns unless it is over.
+-- A stage returns MORE to be called again at once, WAIT to be called after a pause, or nil when it is over.
 local MORE, WAIT = 'more', 'wait'
 local PAGE, LOOK_AGAIN_MS, KEPT_MS = 50, 1000, 3600000
 local WORK_AN_END = 20 -- what ending a task leaves for the end of the call, such as moving its entries in the index
@@ -59,14 +59,14 @@ local function scope_of(erasure)
   return erasure.tenant and 'tenant\t' .. erasure.tenant or erasure.request and 'request\t' .. erasure.request
 end
 
--- Tells every call whether the erasure has tasks yet to find, so that none of those starts (`tasks.is_erased`).
+-- Stores whether the erasure is still searching, so that no task starts that it has yet to find (`tasks.is_erased`).
 local function announce(erasure, is_searching)
-  local scope, erasing = scope_of(erasure), {}
-  local upto = scope and current.erasing[scope]
-  if not scope or (is_searching and (upto or 0) >= erasure.upto) or not (is_searching or upto == erasure.upto) then
-    return
-  end
-  for other, number in pairs(current.erasing) do erasing[other] = number end
+  local scope = scope_of(erasure)
+  if not scope then return end
+  local upto = current.erasing[scope] -- of two erasures with one scope, the later one owns this entry
+  local must_change = is_searching and (upto or 0) < erasure.upto or not is_searching and upto == erasure.upto
+  if not must_change then return end
+  local erasing = db.copy(current.erasing)
   erasing[scope] = is_searching and erasure.upto or nil
   settings.set_state('erasing', erasing)
 end
@@ -76,7 +76,7 @@ local function add_below(erasure, id, request)
   add(erasure, { kind = 'listed', filter = { below = id }, request = request })
 end
 
--- A conversation goes whole, since each turn's text is in its history and in what later turns were sent.
+-- Erases all the turns of a session, since each turn's text is in its history and in what later turns were sent.
 local function take_session(erasure, session)
   if session.erased_by == erasure.id then return end
   session.erased_by = erasure.id
@@ -84,7 +84,7 @@ local function take_session(erasure, session)
   if session.team then teams.remove_member(session) end
 end
 
--- Stops a task, and notes it and the tasks that have copies of its data.
+-- Stops a task, marks it for deletion, and queues a search for the tasks that have copies of its data.
 local function take(erasure, task)
   if call('ZADD', key('erased', erasure.id), digits(task.seq), task.id) == 0 then return end
   erasure.tasks, task.erased = erasure.tasks + 1, '1'
@@ -109,7 +109,8 @@ function finders.task(erasure, item)
   if task then take(erasure, task) end
 end
 
--- Takes the tasks of a filter. An id can be used again, so those below a task must also be of its `request`.
+-- Takes the tasks that match a filter of the index. An id can be used again, so a task below another must also belong
+-- to that task's `request`.
 function finders.listed(erasure, item)
   item.after = index.visit(index.all_groups(item.filter), item.after, function(task)
     if task.seq > (item.upto or math.huge) then return true end
@@ -160,7 +161,7 @@ local function clear_request(erasure, request)
   if has_teams then add(erasure, { kind = 'teams', id = request, cursor = '0' }) end
 end
 
--- Goes through all requests for the tenant's. A list of each tenant's requests would cost every submission a write.
+-- Scans all requests, and clears the tenant's. A list of each tenant's requests would cost every submission a write.
 function finders.requests(erasure, item)
   local page, has_more = scan('ZSCAN', key('requests'), item)
   for at = 1, #page, 2 do
@@ -170,7 +171,8 @@ function finders.requests(erasure, item)
   return has_more
 end
 
-local function work_off(erasure)
+-- Runs the finders of the items in `to-erase`, as far as the call's limit allows.
+local function run_finders(erasure)
   local list = key('to-erase', erasure.id)
   while not deferred.over_limit() do
     local text = call('LINDEX', list, 0)
@@ -182,7 +184,7 @@ local function work_off(erasure)
 end
 
 local function find_tasks(erasure)
-  local outcome = work_off(erasure)
+  local outcome = run_finders(erasure)
   announce(erasure, outcome ~= nil)
   return outcome
 end
@@ -197,7 +199,7 @@ local function clear_requests(erasure)
     add(erasure, { kind = 'staged', tenant = trees.request(request).tenant, request = request })
   end
   erasure.cursor = 'begun'
-  return work_off(erasure)
+  return run_finders(erasure)
 end
 
 -- === Deleting ===
@@ -250,6 +252,7 @@ local function purge_inputs()
   return content.sweep_blobs() and MORE or nil
 end
 
+-- Returns whether an entry of the log of transitions names an erased task, or the erased request.
 local function names_erased(erasure, ids, parents)
   local list = {}
   for id in ids:gmatch('[^\t]+') do list[#list + 1] = id end
@@ -273,7 +276,7 @@ local function purge_events(erasure)
   return MORE
 end
 
--- Has the workers clean their disks, and waits for those that are alive. Any other does so when it is back.
+-- Asks the workers to clean their disks, and waits for the live ones. Any other worker cleans up when it is back.
 local function clean_disks(erasure)
   if not erasure.cursor then
     erasure.cursor = digits(workers.ask_to_clean(erasure.has_files))
@@ -308,7 +311,7 @@ function deferred.kinds.erase(id)
   if advance(erasure) == MORE then deferred.add('erase', id) end
 end
 
-deferred.kinds.forget_erasure, deferred.unhurried.forget_erasure = record.drop, true
+deferred.kinds.forget_erasure, deferred.may_run_late.forget_erasure = record.drop, true
 
 local function begin(erasure, a)
   local task = a.task and tasks.get(a.task)

@@ -146,6 +146,10 @@ local function cancel_as_replaced(task)
   exits.finish({ task }, 'cancelled', 'replaced', 'a later task with its key has replaced it')
 end
 
+function exits.cancel_with_batch(step)
+  exits.finish({ step }, 'cancelled', 'parent_ended', 'its batch was stopped')
+end
+
 function exits.cancel_as_erased(task)
   exits.finish({ task }, 'cancelled', 'cancelled', 'it was erased')
 end
@@ -163,9 +167,9 @@ function exits.cancel_if_over_budget(task)
   return why ~= nil
 end
 
--- Returns the function that should end a task, if the task has expired or been cancelled but no sweep or deferred step
--- has reached it yet. Such a task must not start.
-local function doom_of(task)
+-- A task is doomed if it has expired or been cancelled, but no sweep or deferred step has reached it yet. It must not
+-- start. Returns the function that should end such a task, and a false value for any other.
+local function ending_for(task)
   if tasks.is_erased(task) then return exits.cancel_as_erased end
   if task.expires_at and task.expires_at <= current.now then return expire end
   if task.seq <= (trees.request(task.request).cancelled_upto or 0) then return cancel_with_request end
@@ -174,14 +178,14 @@ local function doom_of(task)
   return not task.started_at and not tasks.is_batch(task) and budgets.spent(task.request) and cancel_if_spent
 end
 
--- Returns a function that says whether a task may start: it is not doomed, and `objection(task)` is nil. Once a new
+-- Returns a function that says whether a task may start: it is not doomed, and `must_wait(task)` is false. Once a new
 -- task has passed, so do the later ones that share its spec. Use the function for one list of tasks only.
-function exits.screen(objection)
+function exits.screen(must_wait)
   local passed = {} -- spec -> the sequence number of a task that passed
   return function(task)
     local earlier = passed[task.spec]
     if earlier and earlier <= task.seq and not task.expires_at then return true end
-    if doom_of(task) or objection(task) then return false end
+    if ending_for(task) or must_wait(task) then return false end
     if not task.started_at then passed[task.spec] = task.seq end
     return true
   end
@@ -189,13 +193,13 @@ end
 
 -- Ends a task if it is doomed, and returns whether it did.
 function exits.end_if_doomed(task)
-  local doom = doom_of(task)
+  local doom = ending_for(task)
   if doom then doom(task) end
   return doom
 end
 
--- Ends a child that a manual retry has found under the stopped task that it retries, and returns the child. It is about
--- to be cancelled with that task anyway, and the retry must not wait for it.
+-- Returns the child that a submission under `parent` gave. If `parent` is a manual retry, that can be a live child of
+-- the stopped task that it retries. Such a child is ended first: it is about to be cancelled anyway.
 function exits.end_if_orphaned(child, parent)
   if child.parent ~= parent and tasks.live(child) and trees.has_stopped_ancestor(child) then
     cancel_with_parent(child)

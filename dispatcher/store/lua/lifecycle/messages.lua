@@ -106,22 +106,22 @@ local FATES = {
   open = 'has timed out', -- past its time, though its worker has yet to close it
 }
 
--- Refuses a decision, and says what became of the request that it named and what the task waits for.
-local function refuse_decision(task, request, open)
+-- Refuses a decision, and says what became of the ask that it named and what the task waits for.
+local function refuse_decision(task, ask, open)
   local waits = not open and 'waits for no approval or answer'
     or open.tool and 'now waits for approval ' .. open.number .. ', of ' .. quote(open.tool)
       .. ': look at its arguments, and give that number to `approve` or `deny`'
     or 'now waits for the answer to question ' .. open.number .. ', ' .. quote(open.question)
       .. ': give that number to `answer`'
-  local is_closed = request and not (open and open.number == request.number)
-  local fate = is_closed and '; number ' .. request.number .. ' ' .. FATES[request.state]
+  local is_closed = ask and not (open and open.number == ask.number)
+  local fate = is_closed and '; number ' .. ask.number .. ' ' .. FATES[ask.state]
   refuse('CONFLICT', 'task ' .. quote(task.id) .. ' ' .. waits .. (fate or ''))
 end
 
 -- Takes a producer's message as the answer to the task's open question, and returns whether there was one. A message
--- names no question, so it can answer only request 1. Otherwise a repeated "yes" would answer the next one unseen.
+-- names no question, so it can answer only ask 1. Otherwise a repeated "yes" would answer the next one unseen.
 local function answer_first_question(task, text)
-  local open = approvals.open_request(task)
+  local open = approvals.open_ask(task)
   if not open or open.tool then return false end
   if open.number > 1 then refuse_decision(task, nil, open) end
   return approvals.close(task, 'answered', text)
@@ -165,7 +165,7 @@ define_json('send', NEW, function(a)
   return reply
 end)
 
--- Decides the request with this `number`, by default the task's first, so that a repeat never decides a later one
+-- Decides the ask with this `number`, by default the task's first, so that a repeat never decides a later one
 -- unseen. `state` is approved for a tool call, answered for a question, or denied for either. `text` is the answer, or
 -- the reason for a denial. The same decision again changes nothing.
 --   in:      {id, state, number?, text?}
@@ -176,13 +176,13 @@ define_json('decide', ACCEPTED, function(a)
   if a.number ~= nil then check.integer('number', a.number, 1, constants.MAX_MS) end
   if is_answer then mail.check_text('the answer', a.text) end
   if a.text then check.text('the reason', a.text, constants.MAX_MESSAGE_BYTES) end
-  local open, request = approvals.open_request(task), approvals.numbered(task, a.number or 1)
-  local is_open = open and request and open.number == request.number
-  local is_repeat = request and request.state == a.state and (not is_answer or request.text == a.text)
+  local open, ask = approvals.open_ask(task), approvals.numbered(task, a.number or 1)
+  local is_open = open and ask and open.number == ask.number
+  local is_repeat = ask and ask.state == a.state and (not is_answer or ask.text == a.text)
   if is_open and (a.state == 'denied' or is_answer == (open.tool == nil)) then
     approvals.close(task, a.state, a.text)
-  elseif not is_repeat or (open and not a.number) then -- with no number, the caller may have meant the open request
-    refuse_decision(task, request, open)
+  elseif not is_repeat or (open and not a.number) then -- with no number, the caller may have meant the open ask
+    refuse_decision(task, ask, open)
   end
   return replies.task(task)
 end)

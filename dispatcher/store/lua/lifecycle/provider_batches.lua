@@ -11,7 +11,7 @@
 -- collects it (workers/process/provider_batches.py). Each line is charged then, even if its step has been cancelled.
 -- A live step then waits for its turn (lifecycle/batches.lua), and finds the answer in its journal (`plan_line`).
 --
--- A provider's batch goes through these states:
+-- In this file `batch` is the batch task, and `remote` is a provider's batch. That goes through these states:
 --   gathering   it takes more lines
 --   creating    the intent to create it is stored. The provider may have it, so it is looked for before another try
 --   sent        the provider has it
@@ -45,7 +45,7 @@ local provider_batches = {}
 local record = db.declare_record('provider-batch', {
   state = 'text',
   batch = 'text', -- the task whose steps have its lines
-  run = 'number', -- of that task
+  run = 'number', -- the run of that task in which it began
   request = 'text',
   model = 'text',
   endpoint = 'text', -- the path and the headers that its requests share, as the worker wrote them
@@ -55,7 +55,7 @@ local record = db.declare_record('provider-batch', {
   ahead = 'number', -- how many other lines its request had open when it began
   added_at = 'number', -- when it got its latest line
   changed_at = 'number', -- when it entered its state
-  warm_by = 'number', -- it is a first line that fills the provider's cache, and other lines wait for it until then
+  warm_by = 'number', -- if its one line is to fill the provider's cache: until when other lines wait for it
   intent = 'text', -- what the worker needs to find it at the provider
   provider_id = 'text',
   done = 'number', -- how many lines the provider has finished, if it tells
@@ -80,8 +80,9 @@ local function items_left(batch)
   return batch.total - (batch.done or 0) - (batch.failed or 0)
 end
 
--- Returns when a batch task's steps must give up providers' batches, and when flex. Flex and ordinary calls each get
--- the time that ordinary calls would need for all that is left, up to a quarter of the whole.
+-- Returns two times: when a batch task's steps must stop using providers' batches, and when they must stop using the
+-- flex tier. The flex stage and the last stage, of ordinary calls, each get the time that ordinary calls would need for
+-- all the items that are left, but at most a quarter of the time to the deadline.
 local function cutoffs(batch, model)
   local limits, given = pools.get(model).limits, cjson.decode(tasks.payload(batch, 'pace')).max_concurrency
   local cap = limits.softCap and math.huge or limits.maxActivePerParent
@@ -97,8 +98,8 @@ end
 
 -- === Adding a line ===
 
-local function schedule(sent, time)
-  call('ZADD', key('provider-batches'), digits(time), sent.id)
+local function schedule(remote, time)
+  call('ZADD', key('provider-batches'), digits(time), remote.id)
   db.signal('provider-batches')
 end
 
@@ -111,7 +112,7 @@ function provider_batches.names_of(batch_id)
   return names
 end
 
--- Has workers look at a batch task's provider batches at once, as it has been stopped or has a new deadline.
+-- Makes a batch task's provider batches due at once, since the task has been stopped or has a new deadline.
 function deferred.kinds.review_provider_batches(batch_id)
   for _, name in ipairs(provider_batches.names_of(batch_id)) do schedule({ id = name }, current.now) end
 end
@@ -121,36 +122,36 @@ local function gathering_of(batch)
 end
 
 -- Lets a provider's batch take no more lines.
-local function seal(sent, batch)
+local function seal(remote, batch)
   local gathering = gathering_of(batch)
-  if gathering[sent.group] ~= sent.id then return end
-  gathering[sent.group] = nil
+  if gathering[remote.group] ~= remote.id then return end
+  gathering[remote.group] = nil
   batch.gathering = next(gathering) and cjson.encode(gathering) or nil
 end
 
 -- Returns the provider's batch that a step's line of this size should join.
 local function batch_to_join(task, batch, endpoint, bytes)
   local group, gathering = task.subagent .. '\t' .. task.model .. '\t' .. endpoint, gathering_of(batch)
-  local sent = gathering[group] and record.get(gathering[group])
-  if sent and sent.run == batch.run and sent.lines < MOST_LINES and sent.bytes + bytes <= MOST_BYTES then
-    return sent
+  local remote = gathering[group] and record.get(gathering[group])
+  if remote and remote.run == batch.run and remote.lines < MOST_LINES and remote.bytes + bytes <= MOST_BYTES then
+    return remote
   end
-  sent = record.create('dispatcher-' .. redis.sha1hex(task.token .. admission.new_id()):sub(1, 24))
-  sent.state, sent.changed_at, sent.batch, sent.run = 'gathering', current.now, batch.id, batch.run
-  sent.model, sent.endpoint, sent.group, sent.request = task.model, endpoint, group, task.request
-  sent.lines, sent.bytes, sent.ahead, gathering[group] = 0, 0, trees.request(task.request).lines or 0, sent.id
+  remote = record.create('dispatcher-' .. redis.sha1hex(task.token .. admission.new_id()):sub(1, 24))
+  remote.state, remote.changed_at, remote.batch, remote.run = 'gathering', current.now, batch.id, batch.run
+  remote.model, remote.endpoint, remote.group, remote.request = task.model, endpoint, group, task.request
+  remote.lines, remote.bytes, remote.ahead, gathering[group] = 0, 0, trees.request(task.request).lines or 0, remote.id
   batch.gathering = cjson.encode(gathering)
-  call('SADD', key('provider-batches', batch.id), sent.id)
-  schedule(sent, current.now)
-  return sent
+  call('SADD', key('provider-batches', batch.id), remote.id)
+  schedule(remote, current.now)
+  return remote
 end
 
--- Lets the steps go on that were held until some of the request's lines would end (`admission.hold_for`).
-local function make_room(sent)
-  local ledger = trees.request(sent.request)
-  ledger.lines_full = nil
-  blocking.wake('provider_batch', sent.batch)
-  mail.signal_steps({ is_page = true, request = sent.request }) -- each other page of the job then wakes its own
+-- Wakes the steps that were held back because their request had too many lines open (`admission.hold_for`).
+local function make_room(remote)
+  local request = trees.request(remote.request)
+  request.lines_full = nil
+  blocking.wake('provider_batch', remote.batch)
+  mail.signal_steps({ is_page = true, request = remote.request }) -- each other page of the job then wakes its own
 end
 
 -- Returns whether a line fits beside the open reservations. It would hold its own for hours, so it goes before no
@@ -175,16 +176,16 @@ end
 local HAND_BACK, DIRECT = { way = 'hand_back' }, { way = 'direct' }
 
 -- Returns the reply for a step that may add no line now, or nil if it may.
-local function objection(task, batch, name)
+local function reply_if_barred(task, batch, name)
   if is_stopped(batch, task.run) then
-    exits.finish({ task }, 'cancelled', 'parent_ended', 'its batch was stopped')
+    exits.cancel_with_batch(task)
     return HAND_BACK
   end
   local is_late = batch.is_late or current.now + LEAST_BATCH_MS > cutoffs(batch, task.model)
   if is_late or (notes_on(task, name).misses or 0) >= MOST_MISSES then return DIRECT end
-  local ledger = trees.request(task.request)
-  if ledger.most_lines and (ledger.lines or 0) >= ledger.most_lines then ledger.lines_full = '1' end
-  if not (ledger.lines_full or pools.is_paused(task.model)) then return nil end
+  local request = trees.request(task.request)
+  if request.most_lines and (request.lines or 0) >= request.most_lines then request.lines_full = '1' end
+  if not (request.lines_full or pools.is_paused(task.model)) then return nil end
   task.has_answer = nil
   return HAND_BACK
 end
@@ -200,7 +201,8 @@ local function note_length(task, batch, tokens)
   batch.lengths = cjson.encode(lengths)
 end
 
--- Returns the worker's trial cap, raised to suit the stage's answers, which that worker may not have seen.
+-- Returns the trial cap that the worker `offered`, raised to three times the stage's average answer, which that worker
+-- may not have seen. Returns nothing while the stage has too few answers.
 local function trial_cap(task, batch, offered)
   local known = offered and cjson.decode(batch.lengths or '{}')[digits(task.stage)]
   return known and known.count >= ANSWERS_FOR_TRIAL and math.max(offered, math.ceil(3 * known.tokens / known.count))
@@ -239,7 +241,7 @@ define_json('plan_line', ACCEPTED, function(a)
   task.ways = a.ways
   blocking.wake('provider_batch', batch.id)
   local reply = answer and notes_on(task, a.name)
-    or a.bounds and (objection(task, batch, a.name) or size_line(task, batch, a.bounds)) or DIRECT
+    or a.bounds and (reply_if_barred(task, batch, a.name) or size_line(task, batch, a.bounds)) or DIRECT
   task.version = reply.version -- an answer is paid for, so it stands although its subagent may have changed since
   return with_texts({
     way = answer and 'answered' or reply.way, grant = reply.grant, used = reply.used, estimated = reply.estimated,
@@ -250,13 +252,13 @@ end)
 local WARM_MS = 15 * MINUTE
 
 -- Sends the first line of a stage alone. Lines run side by side, so without that each could pay to write the cache.
-local function send_first_alone(task, batch, sent)
+local function send_first_alone(task, batch, remote)
   local stage = ' ' .. digits(task.stage) .. ' '
   if (batch.warmed or ''):find(stage, 1, true) then return end
   local wait_ms = math.min(WARM_MS, math.floor((cutoffs(batch, task.model) - current.now) / 4))
-  batch.warmed, sent.warm_by = (batch.warmed or '') .. stage, current.now + wait_ms
+  batch.warmed, remote.warm_by = (batch.warmed or '') .. stage, current.now + wait_ms
   trees.request(task.request).lines_full = '1'
-  seal(sent, batch)
+  seal(remote, batch)
 end
 
 -- Reserves for a step's call, and adds it to a provider's batch. `bounds` has the cap of the `grant`. `shares` says
@@ -268,25 +270,25 @@ define_json('add_line', entry.NEW, function(a)
   local task = tasks.need_claim(a.id, a.token)
   local batch, notes = trees.parent(task), notes_on(task, a.name)
   if notes.token == a.token then return HAND_BACK end -- a resend
-  local objected = objection(task, batch, a.name)
-  if objected then return objected end
-  local allowed, ledger = calls.survey(task), trees.request(task.request)
+  local barred = reply_if_barred(task, batch, a.name)
+  if barred then return barred end
+  local allowed, request = calls.survey(task), trees.request(task.request)
   local size = calls.size_call(allowed, task.model, a.bounds)
   task.has_answer = nil
   if size.max_output ~= a.grant.max_output and size.reserved then return HAND_BACK end -- a limit has just changed
   if not (size.reserved and fits(allowed, size.reserved)) then
-    if not ledger.lines then return DIRECT end
-    ledger.lines_full = '1'
+    if not request.lines then return DIRECT end
+    request.lines_full = '1'
     return HAND_BACK
   end
   if allowances.first_short(allowed.accounts, size.reserved.cost) then return { way = 'wait' } end
 
-  local sent = batch_to_join(task, batch, a.endpoint, #a.body)
-  if a.shares then send_first_alone(task, batch, sent) end
-  sent.lines, sent.bytes, sent.added_at = sent.lines + 1, sent.bytes + #a.body, current.now
-  batch.lines, ledger.lines = plus(batch.lines, 1), plus(ledger.lines, 1)
-  call('HSET', key('lines', sent.id), digits(sent.lines), task.id)
-  call('HSET', key('bodies', sent.id), digits(sent.lines), a.body)
+  local remote = batch_to_join(task, batch, a.endpoint, #a.body)
+  if a.shares then send_first_alone(task, batch, remote) end
+  remote.lines, remote.bytes, remote.added_at = remote.lines + 1, remote.bytes + #a.body, current.now
+  batch.lines, request.lines = plus(batch.lines, 1), plus(request.lines, 1)
+  call('HSET', key('lines', remote.id), digits(remote.lines), task.id)
+  call('HSET', key('bodies', remote.id), digits(remote.lines), a.body)
   allowed.granted, allowed.last_cost = size.reserved, size.reserved.cost
   calls.record_grants(allowed)
   task.line = cjson.encode({
@@ -304,17 +306,17 @@ local ANSWERED_FIRST = 2 ^ 52 -- taken off a score, this gives one below any ran
 
 -- Charges a line, frees its reservation, and lets its step go on. `outcome` is {used?, unconfirmed?, misses?, answer?}.
 -- The shared accounts change only once the caller closes `billing.bill`. Returns the overrun, if it was one.
-local function settle_line(billing, sent, number, outcome)
-  local id = call('HGET', key('lines', sent.id), number)
+local function settle_line(billing, remote, number, outcome)
+  local id = call('HGET', key('lines', remote.id), number)
   if not id then return nil end
-  call('HDEL', key('lines', sent.id), number)
-  local task, batch, ledger = tasks.get(id), tasks.get(sent.batch), trees.request(sent.request)
-  ledger.lines = plus(ledger.lines, -1)
+  call('HDEL', key('lines', remote.id), number)
+  local task, batch, request = tasks.get(id), tasks.get(remote.batch), trees.request(remote.request)
+  request.lines = plus(request.lines, -1)
   if batch then batch.lines = plus(batch.lines, -1) end
   if not (task and task.line) then return nil end -- it was deleted by hand
 
   local line, used = cjson.decode(task.line), outcome.used or accounts.nothing()
-  local bill, reserved = calls.bill_for(billing, task, sent.model, line), accounts.unpack(line.reserved)
+  local bill, reserved = calls.bill_for(billing, task, remote.model, line), accounts.unpack(line.reserved)
   accounts.add_up(bill.reserved, reserved)
   budgets.add_to_bill(bill, task, used, outcome.unconfirmed and calls.unconfirmed_part(reserved, used) or nil)
   task.line = nil
@@ -322,27 +324,27 @@ local function settle_line(billing, sent, number, outcome)
     local notes = notes_on(task, line.name)
     if outcome.answer then
       notes.grant, notes.used, notes.estimated = line.grant, accounts.pack(used), outcome.unconfirmed
-      task.has_answer, task.answered_by = '1', sent.model
+      task.has_answer, task.answered_by = '1', remote.model
       if batch then note_length(task, batch, used.output_tokens) end
       journal.put(task, 'answer-of:' .. line.name, outcome.answer)
     end
     notes.misses = plus(notes.misses, outcome.misses or 0)
     journal.put(task, 'line:' .. line.name, cjson.encode(notes))
-    if not outcome.answer and is_stopped(batch, sent.run) then
-      exits.finish({ task }, 'cancelled', 'parent_ended', 'its batch was stopped')
+    if not outcome.answer and is_stopped(batch, remote.run) then
+      exits.cancel_with_batch(task)
     elseif task.at == 'provider_batch' then -- else its worker has yet to hand it back
-      blocking.block(task, 'provider_batch', sent.batch, outcome.answer and task.seq - ANSWERED_FIRST or nil)
-      blocking.wake('provider_batch', sent.batch)
+      blocking.block(task, 'provider_batch', remote.batch, outcome.answer and task.seq - ANSWERED_FIRST or nil)
+      blocking.wake('provider_batch', remote.batch)
     end
   end
   local plain = line.plain and accounts.unpack(line.plain) or reserved
-  return line.limited and overruns.check(providers.get(sent.model), line.limited, used, reserved, plain) or nil
+  return line.limited and overruns.check(providers.get(remote.model), line.limited, used, reserved, plain) or nil
 end
 
 -- Returns a provider's batch, if the worker is still the one to look at it.
 local function need_turn(a)
-  local sent = record.get(a.name)
-  if sent.state and call('HGET', key('senders'), sent.model) == a.worker then return sent end
+  local remote = record.get(a.name)
+  if remote.state and call('HGET', key('senders'), remote.model) == a.worker then return remote end
   check.refuse('CLAIM_LOST', 'another worker has taken over the batch ' .. check.quote(a.name))
 end
 
@@ -354,10 +356,10 @@ local LINES_A_CALL, BYTES_A_CALL = 50, 2 ^ 20
 --   refuses: CLAIM_LOST
 define_json('settle_lines', ACCEPTED, function(a)
   check.list('lines', a.lines, LINES_A_CALL)
-  local sent, billing, answers, found = need_turn(a), {}, 0, {}
+  local remote, billing, answers, found = need_turn(a), {}, 0, {}
   for _, line in ipairs(a.lines) do
     if line.answered then answers, line.answer = answers + 1, a.answers[answers + 1] end
-    found[#found + 1] = settle_line(billing, sent, digits(line.number), line)
+    found[#found + 1] = settle_line(billing, remote, digits(line.number), line)
   end
   if billing.bill then calls.close_bill(billing.bill) end
   return found
@@ -369,59 +371,60 @@ end)
 --   reply:   whether more remain. If not, the batch is collected
 --   refuses: CLAIM_LOST
 define_json('settle_rest', ACCEPTED, function(a)
-  local sent, billing = need_turn(a), {}
-  if a.too_many and sent.lines + sent.ahead > 1 then
-    local ledger = trees.request(sent.request)
-    ledger.most_lines = math.min(ledger.most_lines or math.huge, sent.ahead + math.floor(sent.lines / 2))
+  local remote, billing = need_turn(a), {}
+  if a.too_many and remote.lines + remote.ahead > 1 then
+    local request = trees.request(remote.request)
+    request.most_lines = math.min(request.most_lines or math.huge, remote.ahead + math.floor(remote.lines / 2))
     a.misses = nil
   end
-  local numbers = call('HRANDFIELD', key('lines', sent.id), LINES_A_CALL)
-  for _, number in ipairs(numbers) do settle_line(billing, sent, number, a) end
+  local numbers = call('HRANDFIELD', key('lines', remote.id), LINES_A_CALL)
+  for _, number in ipairs(numbers) do settle_line(billing, remote, number, a) end
   if billing.bill then calls.close_bill(billing.bill) end
   if numbers[1] then return true end
-  sent.state, sent.changed_at = 'collected', current.now
-  call('UNLINK', key('bodies', sent.id))
-  make_room(sent)
+  remote.state, remote.changed_at = 'collected', current.now
+  call('UNLINK', key('bodies', remote.id))
+  make_room(remote)
   return false
 end)
 
 -- === A worker's look at a provider's batch ===
+-- A look is one turn of work on it: sending it, polling it, or collecting and deleting it.
 
 local QUIET_MS, STALLED_MS, LONGEST_GATHER_MS, LOOK_AGAIN_MS = 500, 5 * SECOND, MINUTE, 250
 
 -- Returns whether a gathering batch should be sent: it is full, or no other step is on its way to it.
-local function is_ready(sent, batch)
-  if pools.is_paused(sent.model) then return false end
-  if gathering_of(batch)[sent.group] ~= sent.id or current.now - sent.changed_at >= LONGEST_GATHER_MS then
+local function is_ready(remote, batch)
+  if pools.is_paused(remote.model) then return false end
+  if gathering_of(batch)[remote.group] ~= remote.id or current.now - remote.changed_at >= LONGEST_GATHER_MS then
     return true
   end
-  local lines, quiet_ms = batch.lines or 0, current.now - sent.added_at
-  if trees.request(sent.request).lines_full or lines >= items_left(batch) then return quiet_ms >= QUIET_MS end
+  local lines, quiet_ms = batch.lines or 0, current.now - remote.added_at
+  if trees.request(remote.request).lines_full or lines >= items_left(batch) then return quiet_ms >= QUIET_MS end
   return lines >= (batch.open or 0) and quiet_ms >= STALLED_MS
 end
 
--- Notes what the passing of time and a stop mean for a provider's batch. Returns whether it needs a worker.
-local function review(sent)
-  local batch = tasks.get(sent.batch)
-  if sent.warm_by and sent.warm_by <= current.now then
-    sent.warm_by = nil
-    make_room(sent)
+-- Marks a provider's batch to be cancelled if its task is stopped or late. Returns whether it needs a worker.
+local function review(remote)
+  local batch = tasks.get(remote.batch)
+  if remote.warm_by and remote.warm_by <= current.now then
+    remote.warm_by = nil
+    make_room(remote)
   end
-  if is_stopped(batch, sent.run) then
-    sent.cancelled_at = sent.cancelled_at or current.now
-  elseif sent.state ~= 'collected' and (batch.is_late or current.now >= cutoffs(batch, sent.model)) then
-    sent.cancelled_at, batch.is_late = sent.cancelled_at or current.now, '1'
+  if is_stopped(batch, remote.run) then
+    remote.cancelled_at = remote.cancelled_at or current.now
+  elseif remote.state ~= 'collected' and (batch.is_late or current.now >= cutoffs(batch, remote.model)) then
+    remote.cancelled_at, batch.is_late = remote.cancelled_at or current.now, '1'
   end
-  if sent.state == 'gathering' and not (sent.cancelled_at or is_ready(sent, batch)) then return false end
-  seal(sent, batch)
+  if remote.state == 'gathering' and not (remote.cancelled_at or is_ready(remote, batch)) then return false end
+  seal(remote, batch)
   return true
 end
 
-local function describe(sent)
+local function describe(remote)
   return {
-    name = sent.id, task_id = sent.batch, model = sent.model, lines = sent.lines, done = sent.done,
-    state = sent.cancelled_at and sent.state ~= 'collected' and 'cancelling' or sent.state,
-    provider_id = sent.provider_id, since = sent.changed_at, trouble = sent.trouble,
+    name = remote.id, task_id = remote.batch, model = remote.model, lines = remote.lines, done = remote.done,
+    state = remote.cancelled_at and remote.state ~= 'collected' and 'cancelling' or remote.state,
+    provider_id = remote.provider_id, since = remote.changed_at, trouble = remote.trouble,
   }
 end
 
@@ -429,11 +432,11 @@ end
 function provider_batches.list()
   local found = {}
   for _, name in ipairs(call('ZRANGE', key('provider-batches'), 0, LISTED - 1)) do
-    local sent = record.get(name)
-    local batch = sent.lines and tasks.get(sent.batch)
+    local remote = record.get(name)
+    local batch = remote.lines and tasks.get(remote.batch)
     if batch then
-      found[#found + 1] = describe(sent)
-      found[#found].cancel_at = cutoffs(batch, sent.model)
+      found[#found + 1] = describe(remote)
+      found[#found].cancel_at = cutoffs(batch, remote.model)
     end
   end
   return found
@@ -457,27 +460,27 @@ end
 define_json('begin_look', ACCEPTED, function(a)
   local listed, wait_ms = call('ZRANGE', key('provider-batches'), 0, LISTED - 1, 'WITHSCORES'), nil
   for at = 1, #listed, 2 do
-    local sent, left_ms = record.get(listed[at]), listed[at + 1] - current.now
+    local remote, left_ms = record.get(listed[at]), listed[at + 1] - current.now
     if left_ms > 0 then return { wait_ms = math.min(left_ms, wait_ms or left_ms) } end
-    local sender = sent.state and call('HGET', key('senders'), sent.model)
+    local sender = remote.state and call('HGET', key('senders'), remote.model)
     local is_taken = sender and sender ~= a.worker and workers.has_lease(sender)
-    if not sent.state then -- it was deleted by hand
-      call('ZREM', key('provider-batches'), sent.id)
-    elseif is_taken or a.skip[sent.model] or not workers.has_lease(a.worker) then
+    if not remote.state then -- it was deleted by hand
+      call('ZREM', key('provider-batches'), remote.id)
+    elseif is_taken or a.skip[remote.model] or not workers.has_lease(a.worker) then
       -- It stays due, but goes to the back. Otherwise batches that no worker can look at would hide all the others.
-      if a.skip[sent.model] then call('ZADD', key('provider-batches'), current.now_text, sent.id) end
+      if a.skip[remote.model] then call('ZADD', key('provider-batches'), current.now_text, remote.id) end
       wait_ms = wait_ms or SECOND
-    elseif review(sent) then
-      call('HSET', key('senders'), sent.model, a.worker)
-      sent.looked_at = current.now
+    elseif review(remote) then
+      call('HSET', key('senders'), remote.model, a.worker)
+      remote.looked_at = current.now
       return {
-        name = sent.id, model = sent.model, state = sent.state, endpoint = sent.endpoint, intent = sent.intent,
-        age_ms = current.now - sent.changed_at, is_cancelling = sent.cancelled_at ~= nil,
-        trouble_ms = current.now - (sent.trouble_at or current.now),
-        provider_id = sent.provider_id, others = sent.state == 'creating' and provider_ids() or nil,
+        name = remote.id, model = remote.model, state = remote.state, endpoint = remote.endpoint,
+        age_ms = current.now - remote.changed_at, is_cancelling = remote.cancelled_at ~= nil,
+        trouble_ms = current.now - (remote.trouble_at or current.now), intent = remote.intent,
+        provider_id = remote.provider_id, others = remote.state == 'creating' and provider_ids() or nil,
       }
     else
-      call('ZADD', key('provider-batches'), digits(current.now + LOOK_AGAIN_MS), sent.id)
+      call('ZADD', key('provider-batches'), digits(current.now + LOOK_AGAIN_MS), remote.id)
       wait_ms = LOOK_AGAIN_MS
     end
   end
@@ -490,31 +493,31 @@ end)
 --   reply:   {texts, after?}: numbers and requests in turn, and where to go on if there are more
 --   refuses: CLAIM_LOST
 define_json('read_lines', ACCEPTED, function(a)
-  local sent, texts, bytes, number, billing = need_turn(a), {}, 0, a.after, {}
-  while number < sent.lines and bytes < BYTES_A_CALL and not deferred.over_limit() do
+  local remote, texts, bytes, number, billing = need_turn(a), {}, 0, a.after, {}
+  while number < remote.lines and bytes < BYTES_A_CALL and not deferred.over_limit() do
     number = number + 1
-    local id = call('HGET', key('lines', sent.id), digits(number))
+    local id = call('HGET', key('lines', remote.id), digits(number))
     local task = id and tasks.peek(id)
     if task and task.state and not task.ended_at then
-      texts[#texts + 1], texts[#texts + 2] = digits(number), call('HGET', key('bodies', sent.id), digits(number))
+      texts[#texts + 1], texts[#texts + 2] = digits(number), call('HGET', key('bodies', remote.id), digits(number))
       bytes = bytes + #texts[#texts]
     elseif task then
-      settle_line(billing, sent, digits(number), {})
+      settle_line(billing, remote, digits(number), {})
     end
   end
   if billing.bill then calls.close_bill(billing.bill) end
-  return with_texts({ after = number < sent.lines and number or nil }, texts)
+  return with_texts({ after = number < remote.lines and number or nil }, texts)
 end)
 
--- Stores a step of a batch's creation: the `intent`, the `provider_id`, or with neither that the provider lacks it.
+-- Stores how far a batch's creation has got: the `intent`, or the `provider_id`. With neither, the provider lacks it.
 --   in:      {worker, name, intent?, provider_id?}
 --   reply:   true
 --   refuses: CLAIM_LOST
 define_json('note_creation', ACCEPTED, function(a)
-  local sent = need_turn(a)
-  sent.state = a.provider_id and 'sent' or a.intent and 'creating' or 'gathering'
-  sent.intent, sent.provider_id, sent.changed_at = a.intent or sent.intent, a.provider_id, current.now
-  if a.provider_id then call('UNLINK', key('bodies', sent.id)) end
+  local remote = need_turn(a)
+  remote.state = a.provider_id and 'sent' or a.intent and 'creating' or 'gathering'
+  remote.intent, remote.provider_id, remote.changed_at = a.intent or remote.intent, a.provider_id, current.now
+  if a.provider_id then call('UNLINK', key('bodies', remote.id)) end
 end)
 
 local LONGEST_WAIT_MS = 30 * SECOND
@@ -524,19 +527,19 @@ local LONGEST_WAIT_MS = 30 * SECOND
 --   reply:   true
 --   refuses: CLAIM_LOST
 define_json('end_look', ACCEPTED, function(a)
-  local sent = need_turn(a)
-  call('HDEL', key('senders'), sent.model)
+  local remote = need_turn(a)
+  call('HDEL', key('senders'), remote.model)
   if a.is_over then
-    call('ZREM', key('provider-batches'), sent.id)
-    call('SREM', key('provider-batches', sent.batch), sent.id)
-    return record.drop(sent.id)
+    call('ZREM', key('provider-batches'), remote.id)
+    call('SREM', key('provider-batches', remote.batch), remote.id)
+    return record.drop(remote.id)
   end
-  sent.done, sent.trouble = a.done or sent.done, a.trouble
-  sent.trouble_at = a.trouble and (sent.trouble_at or current.now)
-  local age_ms = sent.looked_at - math.max(sent.changed_at, sent.cancelled_at or 0)
+  remote.done, remote.trouble = a.done or remote.done, a.trouble
+  remote.trouble_at = a.trouble and (remote.trouble_at or current.now)
+  local age_ms = remote.looked_at - math.max(remote.changed_at, remote.cancelled_at or 0)
   local wait_ms = math.min(math.max(math.floor(age_ms / 10), a.trouble and SECOND or LOOK_AGAIN_MS), LONGEST_WAIT_MS)
-  local has_news = not sent.cancelled_at and is_stopped(tasks.get(sent.batch), sent.run)
-  call('ZADD', key('provider-batches'), digits(sent.looked_at + (has_news and 0 or wait_ms)), sent.id)
+  local has_news = not remote.cancelled_at and is_stopped(tasks.get(remote.batch), remote.run)
+  call('ZADD', key('provider-batches'), digits(remote.looked_at + (has_news and 0 or wait_ms)), remote.id)
 end)
 
 return provider_batches

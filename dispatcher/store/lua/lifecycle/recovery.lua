@@ -229,10 +229,10 @@ end)
 -- It starts again by `wake_at` at the latest, if that is given.
 function claims.set_aside(task, reason, wake_at)
   if admission.hold_for(task) or (task.model and pools.is_paused(task.model)) then return admission.admit({ task }) end
-  local request = reason == 'approval' and approvals.open_request(task)
+  local ask = reason == 'approval' and approvals.open_ask(task)
   local wait_ms = math.min(math.max(current.now - task.started_at, LEAST_ASIDE_MS), MOST_ASIDE_MS)
   if reason == 'paused' then blocking.block(task, reason, '') end
-  local time = request and request.expires_at or current.now + wait_ms
+  local time = ask and ask.expires_at or current.now + wait_ms
   blocking.block_until(task, reason, math.min(time, wake_at or time))
 end
 
@@ -258,7 +258,7 @@ local HOLDERS_A_CALL, HOLDERS_RECOUNTED = 50, 2000
 
 -- Returns whether a task is far past its time-out on a live worker, and that time-out. A worker times its own tasks
 -- out, but cannot if its event loop is stuck.
-local function stuck(task)
+local function check_stuck(task)
   local limit = task.timeout_ms or current.config.backgroundStaleTimeoutMs
   local quiet_ms = current.now - (task.progress_at or task.started_at)
   return quiet_ms > limit + current.config.leaseMs and workers.has_lease(task.worker), limit
@@ -282,7 +282,7 @@ local function examine_holder(model, id)
   elseif not call('ZSCORE', key('workers'), task.worker) then
     return 'belongs to a worker that is gone', function() claims.take_back(task, true) end
   end
-  local is_stuck, limit = stuck(task)
+  local is_stuck, limit = check_stuck(task)
   if not is_stuck then return nil end
   return 'has made no progress, and its worker has not stopped it', function()
     if tasks.live(task) then

@@ -25,7 +25,7 @@ function retention.release_session(id, request, has_record)
   if sessions.unref(id, has_record) then budgets.forget_session(id, request) end
 end
 
--- Has a request looked at again, if it was idle and was kept only for its stored tasks (`purge_requests`).
+-- Puts a request back in the list, as due, if `purge_requests` found it idle and kept it only for its stored tasks.
 local function review_request(request)
   local reviewed = current.memo.reviewed or {}
   current.memo.reviewed = reviewed
@@ -66,10 +66,11 @@ local function needed(task)
 end
 
 -- Returns whether a task has called a model. A program with a login of its own reports nothing, but has a history.
-local function has_talked(task)
+local function has_conversation(task)
   return task.answered_by or task.input_tokens or call('EXISTS', key('history', sessions.id(task))) == 1
 end
 
+-- Moves a task to another retention set.
 local function move_to(set, time, task)
   local read_at = task.read_at
   tasks.stop_retention(task)
@@ -82,7 +83,7 @@ local function purge_or_keep(task)
   if task.keep_ms and task.ended_at + task.keep_ms > current.now then
     return move_to('kept', task.ended_at + task.keep_ms, task)
   end
-  local turn_at = not (task.keep_ms or tasks.is_batch(task)) and has_talked(task) and sessions.last_turn_at(task)
+  local turn_at = not (task.keep_ms or tasks.is_batch(task)) and has_conversation(task) and sessions.last_turn_at(task)
   if turn_at and turn_at + current.config.sessionRetentionMs > current.now then
     return move_to('talked', turn_at, task)
   end
@@ -126,8 +127,8 @@ local function purge_requests()
     local request = db.due(key('requests'), current.now - math.max(current.config.unreadRetentionMs, 1), 1)[1]
     if not request then return false end
     local name = call('SRANDMEMBER', key('request-teams', request))
-    local ledger = trees.request(request)
-    if index.count_live_in(request) > 0 or (ledger.reserved_cost or 0) > 0 or ledger.lines then
+    local account = trees.request(request)
+    if index.count_live_in(request) > 0 or (account.reserved_cost or 0) > 0 or account.lines then
       -- Put the request off. If it came due again before this pass over the others had ended, the pass would never end.
       local wait_ms = math.max(LONGEST_PASS_MS - current.config.unreadRetentionMs, 0)
       call('ZADD', key('requests'), current.now + wait_ms, request)
@@ -146,8 +147,8 @@ local function purge_requests()
   return true
 end
 
--- Deletes some of what is past its retention. Requests go first, since their teams keep tasks from being purged, and
--- are looked at again in the next call, once the index has followed the tasks that were.
+-- Deletes some of what is past its retention. Requests go first, since their teams keep tasks from being purged.
+-- A request that has lost tasks is looked at again in the next call, when the index has caught up.
 --   in:      nothing
 --   reply:   whether there may be more
 --   refuses: nothing

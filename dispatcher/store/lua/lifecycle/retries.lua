@@ -28,8 +28,8 @@ local retries = {}
 -- A failure is handled once the task's parent has seen it and then completed. A handler sees the children that it waits
 -- for, and an agent is told of them all. A handled failure is neither listed as failed nor retried in bulk.
 
--- Notes whether the parent sees the failure of a task that has just ended. If the task completed, has the failures that
--- it saw marked as handled.
+-- Notes whether the parent sees the failure of a task that has just ended. If the task completed, the failures that it
+-- saw are marked as handled, in a deferred step.
 function retries.note_end(task)
   if task.state == 'completed' then
     if task.has_children and not tasks.is_batch(task) then deferred.add('mark_handled', task.id) end

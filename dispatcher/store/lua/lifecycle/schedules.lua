@@ -90,7 +90,7 @@ local function run(name, state, time, id)
   if ok then state.task, state.last_at = outcome.id, time end
 end
 
--- Runs a schedule for `time`, as the task `task_id`, and has it wait for `next_at`. Without a `time`, none has come.
+-- Runs a schedule for `time`, as the task `task_id`, and sets its timer to `next_at`. With no `time`, nothing runs.
 -- `timing` and `after` are as `run_due` gave them. If they have changed, or a later time has come, it does nothing.
 --   in:      {name, timing, after, time?, task_id?, next_at}
 --   reply:   true

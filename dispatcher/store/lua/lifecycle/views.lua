@@ -91,7 +91,7 @@ define('status', READ, function()
   end
   for model in pairs(models) do table.insert(view.pools, describe_pool(model)) end
   table.sort(view.pools, function(a, b) return a.model < b.model end)
-  for _, id in ipairs(call('ZRANGEBYSCORE', key('workers'), current.now + 1, '+inf')) do
+  for _, id in ipairs(workers.live_ids()) do
     local worker = cjson.decode(call('HGET', key('worker', id), 'about') or '{}')
     worker.id, worker.tasks = id, call('SCARD', key('held', id))
     table.insert(view.workers, worker)
@@ -163,7 +163,7 @@ define('glance', READ, function()
   for _, worker in ipairs(call('ZRANGE', key('workers'), 0, SHOWN.working - 1)) do
     working = show_some(view, key('held', worker), working)
   end
-  -- A task that waits at a gate is found only through its request.
+  -- A blocked task is found only through its request.
   for _, request in ipairs(call('ZREVRANGE', key('requests'), 0, SHOWN.requests - 1)) do
     view.requests[request] = true
     show(view, newest({ request = request, state = 'live' }, SHOWN.of_request), SHOWN.of_request)
@@ -213,7 +213,7 @@ end
 --   in:      {reason?, model?}
 --   reply:   the tasks
 --   refuses: nothing
-entry.define_json('waiters', entry.ACCEPTED, function(a)
+entry.define_json('waiters', READ, function(a)
   local ids, seen, reason, model = {}, {}, a.reason, a.model
   if model ~= nil then check.id('model', model) end
   local function take(queue, only_if_first_matches)
@@ -224,7 +224,6 @@ entry.define_json('waiters', entry.ACCEPTED, function(a)
     for _, id in ipairs(page) do ids[#ids + 1] = id end
   end
 
-  index.catch_up()
   if reason then ids = newest({ waiting_on = reason, model = model }, MOST_WAITERS) end
   if model and (not reason or reason == pools.halted(model)) then
     take(key('waiters', model))

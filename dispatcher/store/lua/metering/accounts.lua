@@ -81,11 +81,11 @@ function accounts.declare(fields, sum)
 end
 
 -- A session's account has the same fields as a request's.
-local LEDGER = trees.REQUEST_FIELDS
-local session_record = db.declare_record('budget:session', LEDGER)
+local RECORD = trees.REQUEST_FIELDS
+local session_record = db.declare_record('budget:session', RECORD)
 local FIELDS = {
-  input_tokens = accounts.declare(LEDGER, 'input_tokens'), output_tokens = accounts.declare(LEDGER, 'output_tokens'),
-  cost = accounts.declare(LEDGER, 'cost'), sessions = accounts.declare(LEDGER, 'sessions'),
+  input_tokens = accounts.declare(RECORD, 'input_tokens'), output_tokens = accounts.declare(RECORD, 'output_tokens'),
+  cost = accounts.declare(RECORD, 'cost'), sessions = accounts.declare(RECORD, 'sessions'),
 }
 
 -- Returns the settings' limits, as scope -> amount -> limit.
@@ -101,12 +101,6 @@ local function limits_in(config)
   return all
 end
 
-local function copy(original)
-  local same = {}
-  for name, value in pairs(original) do same[name] = value end
-  return same
-end
-
 -- Returns amount -> limit: the record's own, or else that of the settings. Do not change the table, as calls may share
 -- it.
 function accounts.limits(scope, record, fields)
@@ -114,7 +108,7 @@ function accounts.limits(scope, record, fields)
   local limits = defaults
   for amount, names in pairs(fields) do
     if record[names.limit] then
-      limits = limits == defaults and copy(defaults) or limits
+      limits = limits == defaults and db.copy(defaults) or limits
       limits[amount] = record[names.limit]
     end
   end
@@ -179,7 +173,7 @@ function accounts.get(account, amount, sum)
   return account.record[account.fields[amount][sum]] or 0
 end
 
--- Writes a field of an account. A period's number is stored only here, so a period that is only read leaves no key.
+-- Writes a field of an account. Only this stores a period's number, so merely reading a period creates no key.
 local function set(account, field, value)
   account.record[field], account.ran_out = value, nil
   if account.unit then account.record[account.unit] = account.period end
@@ -286,9 +280,11 @@ local function rank(owner, task)
   return (owner.by_arrival and (owner.record.arrivals or 0) + 1 or task.seq) - (task.lane and SYNC_LEAD or 0)
 end
 
+-- Returns the task's id in a CALL:TASK.
 local function task_of(member)
   return member:match('^%d+:(.*)$')
 end
+accounts.task_of = task_of
 
 local function wake_first(line)
   local member = first(line)

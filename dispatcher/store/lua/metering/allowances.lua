@@ -43,7 +43,7 @@ end
 -- Returns the cost that a task's call must leave for another task's, which has waited longer; or nil if there is none.
 local function wanted_ahead(account, task)
   local member = account.record.wanted and db.first(line_of(account))
-  return member and member:match('^%d+:(.*)$') ~= (task and task.id) and account.record.wanted or nil
+  return member and accounts.task_of(member) ~= (task and task.id) and account.record.wanted or nil
 end
 
 -- Returns the owner of the line (metering/accounts.lua) in which a call must wait for an allowance, or nil if all its
@@ -69,7 +69,7 @@ end
 
 local function wake_all(account)
   for _, member in ipairs(call('ZRANGE', line_of(account), 0, WOKEN_A_CALL - 1)) do
-    db.signal('task', member:match('^%d+:(.*)$'))
+    db.signal('task', accounts.task_of(member))
   end
 end
 
@@ -116,7 +116,7 @@ define_json('shared_periods', ACCEPTED, function()
   return { periods = found }
 end)
 
--- Stores the ledger's answer for one period. Returns whether the ledger knows all there is to know of it.
+-- Stores the ledger's answer for one period. Returns whether the ledger is up to date and no call waits for the period.
 local function store(account, given)
   local names, record = account.fields.cost, account.record
   local left, had = accounts.left(account, 'cost'), record[names.allowance] or 0

@@ -5,7 +5,7 @@
 -- slots. It doubles in each round of calls until there is a sign of a limit, which sets a `ceiling`:
 --   on the window, after a 429 that names no time to wait, or when more calls only make each take longer
 --   on the `rate` at which calls start, after a 429 that names a time. The window then follows the rate
--- The one that has the ceiling drops a little below it, creeps back, and then probes beyond it ever faster, as in
+-- The capped value drops a little below its ceiling, creeps back, and then probes beyond it ever faster, as in
 -- CUBIC. Apart from all that, the provider's rate-limit headers set a pace that stops short of a 429.
 
 local constants = require('lib.constants')
@@ -112,8 +112,8 @@ local function cut(state, ceiling, on_rate)
   state.window = math.min(window, state.window)
 end
 
--- Returns the rate that the provider takes, given a call that it has refused. Its allowance had run out at the refusal
--- before as well, so it takes as many calls as it has accepted between the two.
+-- Returns the rate that the provider takes, given a call that it has refused. Its quota was also used up at the
+-- previous refusal, so the calls that it accepted between the two show its rate.
 local function rate_taken(state, call, began_at)
   local tried = math.min(state.window / state.call_ms, 1 / gap_ms(state))
   if not state.refused_call or began_at <= state.refused_at then return tried end

@@ -30,14 +30,14 @@ end
 
 -- Returns the largest part that `amounts` are of what any account may still lose, which is `share` of its limit less
 -- what is unconfirmed. With `granted`, that and the account's open reservations count as lost already.
-local function part_of_allowance(limiting, amounts, share, granted)
+local function part_at_risk(limiting, amounts, share, granted)
   local largest = 0
   for _, account in ipairs(limiting) do
     for amount, limit in pairs(account.limits) do
       if (amounts[amount] or 0) > 0 then
         local open = granted and granted[amount] + accounts.get(account, amount, 'reserved') or 0
-        local allowance = limit * share - accounts.get(account, amount, 'unconfirmed') - open
-        largest = math.max(largest, allowance > 0 and amounts[amount] / allowance or math.huge)
+        local losable = limit * share - accounts.get(account, amount, 'unconfirmed') - open
+        largest = math.max(largest, losable > 0 and amounts[amount] / losable or math.huge)
       end
     end
   end
@@ -47,13 +47,13 @@ end
 -- Returns whether losing a call that reserves `amounts`, and every open call, would take more than half of a tenth of
 -- some limit. `allowed` is the survey of the call's accounts (metering/calls.lua).
 function brownouts.is_risky(allowed, amounts)
-  return part_of_allowance(allowed.accounts, amounts, SHARE / 2, allowed.granted) > 1
+  return part_at_risk(allowed.accounts, amounts, SHARE / 2, allowed.granted) > 1
 end
 
 -- Returns how much longer the model must rest after its latest loss, before these accounts pay for another test.
 local function rest_ms(provider, allowed)
   if not provider.last_loss then return 0 end
-  local part = part_of_allowance(allowed.accounts, accounts.unpack(provider.last_loss), SHARE)
+  local part = part_at_risk(allowed.accounts, accounts.unpack(provider.last_loss), SHARE)
   local age_ms = provider.lost_at - provider.losing_since
   return provider.lost_at + math.min(age_ms * math.min(REST_FACTOR * part, 1), LONGEST_REST_MS) - current.now
 end

@@ -91,8 +91,8 @@ function budgets.sessions_left(request)
 end
 
 function budgets.count_sessions(request, count)
-  local ledger = trees.request(request)
-  ledger.sessions = plus(ledger.sessions, count)
+  local record = trees.request(request)
+  record.sessions = plus(record.sessions, count)
 end
 
 -- Returns why the task has gone over a budget, if it has. This catches usage that is reported only afterwards. A task
@@ -235,7 +235,7 @@ end
 
 -- Gives a request its own limits, which override the settings. `temporary` limits are deleted with the request's tasks.
 -- False removes a limit. A rerun of `map` gives its `earlier` spend, which counts if the request has expired since. Its
--- sessions are counted anew, as the last run may have cancelled many steps before they started, and its new
+-- sessions are counted anew, since the last run may have cancelled many steps before they started, and its new
 -- checkouts start from what has been committed since.
 -- `closed` says whether the request refuses all new work.
 --   in:      {parent, limits, temporary?, closed?, earlier?: {used, unconfirmed}, over?}
@@ -260,20 +260,20 @@ define_json('set_budget', ACCEPTED, function(a)
     local stale = check.stale(a.over, view, fields)
     if stale then return stale end
   end
-  local ledger = trees.request(a.parent)
-  for amount, limit in pairs(a.limits) do ledger['limit_' .. amount] = limit or nil end
-  if a.earlier and not ledger.sessions then
+  local record = trees.request(a.parent)
+  for amount, limit in pairs(a.limits) do record['limit_' .. amount] = limit or nil end
+  if a.earlier and not record.sessions then
     accounts.add(accounts.request(a.parent), a.earlier.used, 'used')
     accounts.add(accounts.request(a.parent), a.earlier.unconfirmed, 'unconfirmed')
   end
   if a.earlier then
-    ledger.sessions = 0
+    record.sessions = 0
     call('UNLINK', key('commits', a.parent))
   end
-  if a.closed ~= nil then ledger.closed = a.closed and '1' or nil end
+  if a.closed ~= nil then record.closed = a.closed and '1' or nil end
   trees.list_by_cost(a.parent)
   accounts.clear_cache()
-  ledger.temporary = a.temporary and '1' or nil
+  record.temporary = a.temporary and '1' or nil
   trees.touch_request(a.parent)
   accounts.wake_line(accounts.request(a.parent))
   deferred.add('cancel_unstarted', a.parent)

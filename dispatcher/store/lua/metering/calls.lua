@@ -100,7 +100,8 @@ local function close_bill(bill)
   accounts.wake_line(on_model)
 end
 
--- Returns the bill for a reservation: the one in `billing`, or if that does not fit, a new one in its place.
+-- Returns the bill to add a reservation to. That is `billing.bill` if the reservation has the same model, accounts and
+-- day. Otherwise it closes that bill, and starts a new one in its place.
 local function bill_for(billing, task, model, reservation)
   local bill, time = billing.bill, reservation.at + 0
   local fits = bill and bill.model == model and bill.reserved_in == reservation.held and not bill.is_of_one_session
@@ -208,7 +209,7 @@ end
 function calls.find_orphans(model, repair)
   local found, on_model = {}, calls_on(model)
   for _, id in ipairs(on_model.open <= CALLS_AUDITED and call('HKEYS', on_model.hash) or {}) do
-    local task_id = id:match('^%d+:(.*)$')
+    local task_id = accounts.task_of(id)
     if call('EXISTS', key('task', task_id)) == 0 then
       found[#found + 1] = task_id
       if repair then
@@ -286,7 +287,7 @@ local function output_of(amounts, bounds)
   return { output_tokens = amounts.output_tokens, cost = amounts.cost - (bounds.bound_cost or 0) }
 end
 
--- Returns whether a call that reserves `whole` with its whole cap should begin with a trial cap.
+-- Returns whether a call should begin with a trial cap. `whole` is what it would reserve with its whole cap.
 local function wants_trial(allowed, model, bounds, whole)
   local on_model = calls_on(model)
   local copies = math.max(on_model.limits.maxConcurrent, bounds.trial_if_alone and LARGE_SHARE or 0)
@@ -328,6 +329,13 @@ local function size_spend(allowed, amounts)
   return { reserved = amounts }
 end
 
+-- Returns the most that a model call with this output cap can use.
+local function upper_bound(bounds, cap)
+  local output = cap and cap * bounds.answers + bounds.uncapped_output or 0
+  local cost = (bounds.bound_cost or 0) + math.ceil(output * (bounds.output_price or 0))
+  return { input_tokens = bounds.input_bound, output_tokens = output, cost = cost }
+end
+
 -- Sizes a model call from its `bounds` (CallBounds in Python). Returns {refusal}, or {reserved, max_output?,
 -- shrunk_by?, is_trial?}. Either has `input_matters` if an exact count of the input could give a better answer.
 local function size_call(allowed, model, plain_bounds)
@@ -341,13 +349,7 @@ local function size_call(allowed, model, plain_bounds)
   end
 
   local answers, uncapped, output_price = bounds.answers, bounds.uncapped_output, bounds.output_price or 0
-  local function amounts(input_tokens, input_cost, cap)
-    local output = cap and cap * answers + uncapped or 0
-    return {
-      input_tokens = input_tokens, output_tokens = output, cost = (input_cost or 0) + math.ceil(output * output_price),
-    }
-  end
-  local function worst(cap) return amounts(bounds.input_bound, bounds.bound_cost, cap) end
+  local function worst(cap) return upper_bound(bounds, cap) end
   local function cap_within(cost)
     local cap = math.floor(((cost - bounds.bound_cost) / output_price - uncapped) / answers)
     return worst(cap).cost > cost and cap - 1 or cap -- the division can round up
@@ -362,7 +364,8 @@ local function size_call(allowed, model, plain_bounds)
   elseif least.output_tokens > left.output_tokens then
     return refusal(tightest.output_tokens, 'output_tokens', least.output_tokens)
   elseif least.cost > left.cost then
-    return refusal(tightest.cost, 'cost', least.cost, amounts(0, bounds.estimate_cost, least_cap).cost)
+    local estimate = least.cost - (bounds.bound_cost or 0) + (bounds.estimate_cost or 0)
+    return refusal(tightest.cost, 'cost', least.cost, estimate)
   end
 
   if worst(cap).output_tokens > left.output_tokens then
@@ -385,7 +388,7 @@ local function size_call(allowed, model, plain_bounds)
   size.reserved, size.max_output = worst(cap), cap
   size.stream = bounds.stops_on_hang_up and { answers = answers, output_price = bounds.output_price }
   size.limited = next(limited) and limited
-  if bounds ~= plain_bounds then size.plain = overruns.plain(plain_bounds, cap) end
+  if bounds ~= plain_bounds then size.plain = upper_bound(plain_bounds, cap) end
   return size
 end
 
@@ -417,16 +420,18 @@ local function short_period(limiting, cost)
   return found
 end
 
+-- Makes a call wait until the account's day or month turns, or refuses it if its task cannot wait.
 local function wait_for_period(task, number, account, cost)
   local why = accounts.explain(account, 'cost') .. '; the next call may need up to ' .. accounts.format('cost', cost)
-  -- It can never fit.
-  if cost > account.limits.cost and not accounts.spent(account) then refuse_call(task, number, why) end
+  local can_never_fit = cost > account.limits.cost and not accounts.spent(account)
+  if can_never_fit then refuse_call(task, number, why) end
   if accounts.wait_reason(task, number) ~= 'tenant_budget' then periods.note_refusal(account, cost, task.tenant) end
   if trees.fails_fast(task) then refuse_call(task, number, why, account.resets_at) end
   accounts.start_wait(task, number, 'tenant_budget', periods.line_until_turn(account))
   return { waiting = 'tenant_budget', park = true }
 end
 
+-- Returns whether a call must wait for the model's maxConcurrent.
 local function model_is_full(task, own_calls, model, in_spend)
   local owner = calls_on(model)
   local limits, open = owner.limits, owner.open
@@ -592,12 +597,12 @@ local function reserve(task, a, allowed)
     if short then return wait(task, number, 'budget', short) end
   end
 
+  size.cache = prefix and prefixes.start_call(prefix, task, number .. ':' .. task.id)
   if task.waiting then task.waiting = nil end
   if task.waits then accounts.end_wait(task, number) end
   room.input_tokens, room.output_tokens, room.cost = input_room, output_room, cost_room
   allowed.last_cost = reserved.cost
   accounts.add_up(allowed.granted, reserved)
-  size.cache = prefix and prefixes.start_call(prefix, task, number .. ':' .. task.id)
   calls.store_reservation(task, open, number, model, size, {
     held = allowed.labels, is_spend = not bounds or nil, rate_entry = providers.count_call(model, task, number, tokens),
     rate_output = bounds and bounds.rate_counts_cap and reserved.output_tokens or nil,

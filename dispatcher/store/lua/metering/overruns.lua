@@ -31,8 +31,7 @@ end
 function overruns.widen(provider, bounds)
   local widening = widening_of(provider)
   if not widening then return bounds end
-  local extra, wide = accounts.unpack(widening.extra), {}
-  for name, value in pairs(bounds) do wide[name] = value end
+  local extra, wide = accounts.unpack(widening.extra), db.copy(bounds)
   wide.input_bound = bounds.input_bound + extra.input_tokens
   wide.uncapped_output = bounds.uncapped_output + extra.output_tokens
   if bounds.output_price then
@@ -40,13 +39,6 @@ function overruns.widen(provider, bounds)
     wide.output_price = bounds.output_price * widening.factor
   end
   return wide
-end
-
--- Returns what a call with this output cap would have reserved, had its `bounds` not been widened.
-function overruns.plain(bounds, cap)
-  local output = cap and cap * bounds.answers + bounds.uncapped_output or 0
-  local cost = (bounds.bound_cost or 0) + math.ceil(output * (bounds.output_price or 0))
-  return { input_tokens = bounds.input_bound, output_tokens = output, cost = cost }
 end
 
 -- Compares what a call `used` with what was `reserved` and with its `plain` bound. `limited` is the set of the amounts

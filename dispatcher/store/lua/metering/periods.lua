@@ -110,7 +110,7 @@ function periods.of_holder(holder)
   return { day = account_of(tenant, 'day'), month = account_of(tenant, 'month') }
 end
 
--- On a local stack, has a worker tell the workspace's ledger of a tenant's periods, or else of the namespace's.
+-- On a local stack, asks a worker to report a tenant's periods, or else the namespace's, to the workspace's ledger.
 function periods.tell_ledger(tenant)
   if not current.stack then return end
   if tenant then call('SADD', key('shared-holders'), tenant) end
@@ -326,10 +326,10 @@ function periods.note_grant(account, cost, tenant)
   record.last_reserved, record.turned_away = cost, nil
 end
 
--- Notes that a tenant's call of this cost did not fit, and marks the period as spent so that no more tasks start only
--- to wait. An outlier does not mark it: a call more than twice the size of the last granted, unless it is the third in
--- a row. One tenant must not close the namespace for the others, so there its call must be small beside the limit and
--- beside their calls, however often it comes.
+-- Notes that a tenant's call of this cost did not fit, and marks the period as spent, so that no more tasks start only
+-- to wait. An outlier does not mark the period: that is a call more than twice the size of the last one granted, unless
+-- it is the third refusal in a row. One tenant must not close the namespace for the others. So where there are tenants,
+-- the namespace's period is marked only by a call that is small beside both the limit and the other tenants' calls.
 function periods.note_refusal(account, cost, tenant)
   local record, usual = account.record, account.record.last_reserved or cost
   if not account.name and (tenant or record.last_tenant or record.other_reserved) then
@@ -348,7 +348,7 @@ function deferred.kinds.review_period(holder, after)
   while not deferred.over_limit() do
     local waiting_call, rank = deferred.next_after(key('budget-line:turn', holder), after)
     if not waiting_call then return blocking.wake('tenant_budget', holder) end
-    signal('task', waiting_call:match('^%d+:(.*)$'))
+    signal('task', accounts.task_of(waiting_call))
     after = rank
   end
   deferred.add('review_period', holder, after)

@@ -31,8 +31,9 @@ local function set(prefix, state)
   prefix.state, prefix.written = state, state
 end
 
--- Returns whether another task of the same subagent is running, or is waiting only for a slot.
-local function has_company(task)
+-- Returns whether another task of the same subagent is running, waits only for a slot, or waits for what this
+-- task has waited for. Call it before the task's wait is cleared.
+local function has_peers(task)
   local count = 0
   for _, group in ipairs((index.groups({ state = 'live', subagent = task.subagent }))) do
     count = count + ((not group.waiting_on or group.waiting_on == task.waiting) and index.count(group.prefix) or 0)
@@ -54,7 +55,7 @@ function prefixes.start_call(digest, task, reservation_id)
     set(prefix, 'cached')
     return 'follow'
   end
-  local leads = prefix.state or has_company(task)
+  local leads = prefix.state or has_peers(task)
   set(prefix, leads and current.now_text .. ' ' .. reservation_id or 'seen')
   return leads and 'lead' or nil
 end

@@ -110,7 +110,7 @@ local releases = db.declare_record('release', {
   cost = 'number',
 })
 deferred.kinds.forget_release = releases.drop
-deferred.unhurried.forget_release, deferred.unhurried.merge_unconfirmed = true, true
+deferred.may_run_late.forget_release, deferred.may_run_late.merge_unconfirmed = true, true
 
 -- Replaces unconfirmed `cost` by `billed` in a hash of sums, if that hash is still kept.
 local function release_in_hash(name, unconfirmed_field, cost_field, cost, billed)

@@ -5,8 +5,8 @@
 --   blob-refs           digest -> how many tasks and other blobs need that blob
 --   blob-needs:DIGEST   the blobs that this blob points to
 --   blobs               digest -> when the blob is deleted, if nothing needs it by then
---   staged, stagings    TENANT<tab>REQUEST<tab>TASK<tab>DIGEST for each blob that was staged in someone's name, which
---                       counts as a need: by that text, and by when it ends
+--   staged, stagings    TENANT<tab>REQUEST<tab>TASK<tab>DIGEST for each blob that was staged for an owner, which counts
+--                       as one reference. `staged` is ordered by that text, and `stagings` by when it expires
 --
 -- An output is a list of chunks of PAGE_CHARS characters, so that any page costs the same to read.
 --   result:TASK   the result
@@ -79,7 +79,7 @@ function content.detach_inputs(task)
   for _, input in ipairs(cjson.decode(tasks.payload(task, 'inputs') or '[]')) do unref(input.digest) end
 end
 
--- Has a task's inputs deleted as soon as nothing needs them, however lately they were staged.
+-- Lets a task's inputs be deleted as soon as nothing needs them, even if they were staged only just now.
 function content.expire_inputs(task)
   for _, input in ipairs(cjson.decode(tasks.payload(task, 'inputs') or '[]')) do
     db.buffer('ZADD', key('blobs'), current.now_text, input.digest)
@@ -109,7 +109,7 @@ function content.unstage(tenant, request, task_id)
   return end_stagings(call('ZRANGEBYLEX', key('staged'), from, to, 'LIMIT', 0, STAGINGS_A_STEP))
 end
 
--- Lets go of those of a task's inputs that were staged for its tenant as a whole.
+-- Lets go of a task's inputs, where they were staged for its tenant as a whole.
 function content.unstage_inputs(task)
   for _, input in ipairs(cjson.decode(task.tenant and tasks.payload(task, 'inputs') or '[]')) do
     local staging = staging_of(task.tenant, nil, nil, input.digest)
@@ -267,7 +267,7 @@ define('output', READ, function(id, offset)
   local page = read_output(task, false, offset, 1)
   local text, start = page.chunks[1] or '', 1
   for _ = 1, page.skip do start = text:find('[^\128-\191]', start + 1) or #text + 1 end
-  local next_offset = page.offset - page.skip + constants.PAGE_CHARS
+  local next_offset = page.offset - page.skip + PAGE_CHARS
   return {
     id = id, state = task.state, text = text:sub(start), total_chars = page.total, had_fence = task.raw_chars ~= nil,
     next_offset = next_offset < page.total and next_offset or cjson.null,

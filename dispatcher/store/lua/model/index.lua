@@ -19,7 +19,7 @@
 -- Sequence numbers grow with time. To turn a time into one, about every 16th task also has a time mark, for as long as
 -- that task is stored: TIME_MARKS<tab>CREATED_AT<tab>SEQUENCE.
 --
--- A task that starts keeps its entries until somebody lists or counts tasks (`index.catch_up`). So the entries of a
+-- A task that starts keeps its entries until somebody asks which tasks run (`index.catch_up`). So the entries of a
 -- short task move once, when it ends. The number of such tasks is bounded, so that one call can catch up with them all.
 
 local check = require('lib.check')
@@ -77,8 +77,9 @@ local function time_mark(task)
     and TIME_MARKS .. '\t' .. padded(task.created_at) .. '\t' .. padded(task.seq)
 end
 
--- Returns the task's groups, one for each of its scopes: its entries up to the sequence number. Tasks that share a spec
--- and stand alike get the same table, so comparing two results tells whether the entries differ.
+-- Returns the task's groups, one for each of its scopes: its entries up to the sequence number. Tasks with the same
+-- spec, state and reason get the same table, so comparing two results tells whether the entries differ. Also returns
+-- whether the task is unlisted.
 local function groups_of(task)
   local state, class, reason = task.state, LIVE
   if task.ended_at then
@@ -190,7 +191,7 @@ function hooks.save_index()
   current.memo.watched = {}
 end
 
--- Indexes every running task as running. Call it before reading by state, and change no task afterwards.
+-- Indexes every running task as running. Call it before telling running from pending, and change no task afterwards.
 function index.catch_up()
   for _, id in ipairs(call('SPOP', key('unlisted'), MOST_UNLISTED)) do
     local task = tasks.get(id)

@@ -1,12 +1,18 @@
 -- Stores a task's journal: the outcomes of its calls that must happen only once. Every later attempt finds them there,
 -- and so does the task that redoes its work. The worker derives each entry's ID (dispatcher/journal.py). A child needs
 -- no field here, since it is stored as the task with that ID.
---   journal:N     ID -> what a message did (model/mail.lua);  receiver:TASK -> a task as it was when it got a message;
---                 answer:ID -> the answer to a question;  step:ID -> a step's result;  step_bytes -> the size of all;
---                 sleep:ID -> when a sleep ends;
---                 position:N -> part N of the ids that the task's checkpoint covers;  position -> how many parts;
---                 mail_saved -> how many messages that checkpoint covers, if the task read more and then failed
+--   journal:N   a hash with these fields:
+--     ID                        what a message did (model/mail.lua)
+--     receiver:TASK             that task as it was when it got a message
+--     join<tab>ID               the task that a submission joined by its key (scheduling/keys.lua)
+--     answer:ID                 the answer to a question
+--     step:ID, step_bytes       a step's result; the size of all such results
+--     sleep:ID                  when a sleep ends
+--     position:N, position      part N of the ids that the task's checkpoint covers; how many parts there are
+--     mail_saved                how many messages that checkpoint covers, if the task read more and then failed
+--     line:NAME, answer-of:NAME a call in a provider's batch, and its answer (lifecycle/provider_batches.lua)
 --   journal:N:calls   ID -> a model's answer, compressed (workers/gateway/replay.py);  bytes -> the size of all
+--   sent:ID           the outcome of a producer's message or join (`journal.remember`)
 -- A journal passes from task to task, so its key has a number of its own. The task that has it names it in `journal`.
 
 local constants = require('lib.constants')
@@ -34,12 +40,26 @@ function journal.put(task, field, text)
   call('HSET', key(need_journal(task)), field, text)
 end
 
+local SENT_KEPT_MS = 600000
+
+-- Stores the outcome of a call, so that a repeat can get the same. A running `caller` keeps it in its journal. A
+-- producer has none, so its outcome is kept only for as long as a resend can come.
+function journal.remember(caller, id, outcome)
+  if caller then journal.put(caller, id, outcome) else call('SET', key('sent', id), outcome, 'PX', SENT_KEPT_MS) end
+end
+
+function journal.recall(caller, id)
+  if caller then return journal.get(caller, id) end
+  return call('GET', key('sent', id))
+end
+
 function journal.delete(task)
   if task.journal then call('UNLINK', key(task.journal), key(task.journal, 'calls')) end
   task.journal = nil
 end
 
--- Takes the messages that an ended task read after its last checkpoint. A mailbox has at most MAX_UNREAD_MESSAGES such.
+-- Returns the messages that an ended task read after its last checkpoint, only once. They are at most
+-- MAX_UNREAD_MESSAGES.
 local function take_unsaved_messages(task)
   local saved = journal.get(task, 'mail_saved')
   if not saved then return {} end
@@ -69,8 +89,8 @@ end
 
 -- === Steps and sleeps ===
 
--- Stores how many messages the handler's earlier reads took, as `reads` gives them: ID -> a count. What it did next may
--- depend on them, so a later attempt must read the same. It finds each count as it does a step's result.
+-- Stores how many messages each of the handler's earlier reads took. `reads` maps an ID to a count. What the handler
+-- did next may depend on those messages, so a later attempt must read the same. It looks each count up like a step.
 local function save_reads(task, reads)
   for id, count in pairs(reads or {}) do journal.put(task, 'step:' .. id, digits(count)) end
 end

@@ -4,8 +4,6 @@
 -- (lifecycle/messages.lua). A notice tells a parent that a child has ended, asks something, or is still running.
 --   mailbox:TASK      a task's messages, kept as long as the task. Its `mail_read` counts those that it has read
 --   payload:TASK      the field `passed:N` names the task that got message N instead, after this task had ended
---   sent:ID           the outcome of a producer's call, kept for a while so that a resend changes nothing. That of a
---                     running task's call is in its journal
 --   inbox:PARENT      a producer's notices, kept until they are acknowledged or their task is deleted
 --   task-inbox:TASK   a running task's notices, which it reads together with its messages
 --   steps:BATCH       the ids of a batch's ended steps, which it gets instead of notices
@@ -84,7 +82,7 @@ end)
 
 -- === Calls that are safe to resend ===
 
-local SENT_KEPT_MS, DIGEST_CHARS = 600000, 16
+local DIGEST_CHARS = 16
 
 -- Runs `act` only once for the call with the id `a.id`. Returns the text that `act` returned, also on a resend.
 function mail.run_once(a, act)
@@ -92,18 +90,13 @@ function mail.run_once(a, act)
   local sender = a.token and tasks.need_claim(a.parent, a.token)
   local content = cjson.encode({ a.to or '', a.team or '', a.member or '', a.text or '' })
   local digest = redis.sha1hex(content):sub(1, DIGEST_CHARS)
-  local known
-  if sender then known = journal.get(sender, a.id) else known = call('GET', key('sent', a.id)) end
+  local known = journal.recall(sender, a.id)
   if known then
     if known:sub(1, DIGEST_CHARS) == digest then return known:sub(DIGEST_CHARS + 1) end
     refuse('CONFLICT', 'message ' .. quote(a.id) .. ' was already sent with other content')
   end
   local outcome = act() or ''
-  if sender then
-    journal.put(sender, a.id, digest .. outcome)
-  else
-    call('SET', key('sent', a.id), digest .. outcome, 'PX', SENT_KEPT_MS)
-  end
+  journal.remember(sender, a.id, digest .. outcome)
   return outcome
 end
 
@@ -138,7 +131,7 @@ local function append(inbox, notice, about)
   if about.spec then about.notice = about.notice and about.notice .. ' ' .. id or id end
 end
 
--- Returns the key of a request's inbox, and has its producer woken.
+-- Wakes a request's producer, and returns the key of its inbox.
 local function open_inbox(request)
   trees.touch_request(request)
   signal('inbox', request)
@@ -147,7 +140,7 @@ end
 
 -- Posts a notice to the producer's inbox, skipping any tasks between the producer and `about`.
 function mail.notify_request(about, notice)
-  -- A report that others have passed on has the text of a message, so it must go with the task that was sent that.
+  -- This kind of notice quotes a message, so it must be deleted with the message's task, whoever passed it on.
   if notice.kind == 'undelivered' then about = tasks.get(notice.task_id) end
   notice.at = current.now_text
   if about then append(open_inbox(about.request), notice, about) end
@@ -182,6 +175,7 @@ function mail.signal_steps(batch)
   signal('steps', batch.is_page and batch.request or batch.id)
 end
 
+-- Lists an ended step with its batch, and counts its item as failed, or after the last stage as done.
 local function step_ended(step, batch)
   call('RPUSH', key('steps', batch.id), step.id)
   if step.state ~= 'completed' then
@@ -193,7 +187,7 @@ local function step_ended(step, batch)
   if not batch.open and (batch.aside or not batch.token) then tasks.wake(batch) end -- no worker is driving it
 end
 
--- Tells their parent that tasks have ended. They share a spec, and ended in the same way.
+-- Tells a parent that these children have ended. They share a spec, and ended in the same way.
 function mail.notify_end(list)
   local first = list[1]
   local parent = trees.parent(first)
@@ -218,7 +212,7 @@ function mail.notify_end(list)
   end
 end
 
--- Makes the latest notice about a task one about `others` too, so that it goes with whichever of them goes first.
+-- Ties the latest notice about a task to `others` too, so that deleting any of them deletes the notice.
 function mail.share_notice(task, others)
   local id = task.notice:match('%S+$')
   for _, other in ipairs(others) do

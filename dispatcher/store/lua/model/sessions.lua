@@ -180,6 +180,7 @@ end
 
 local IDS_A_CALL = 200
 
+-- Checks the arguments of the two entry points below, and returns the key of the session's objects.
 local function stored_key(a)
   check.list('ids', a.ids, IDS_A_CALL)
   return key('stored', sessions.id(tasks.need_claim(a.id, a.token, true)))
@@ -242,7 +243,7 @@ function sessions.delete_team(team)
   team_record.drop(team.id)
 end
 
--- Has the team's free seats and idle members handed to its blocked tasks, as `blocking.wake` would.
+-- Hands the team's free seats and idle members to its blocked tasks. This is `blocking.wake`, which is a layer above.
 function sessions.wake_team(name)
   deferred.add('wake', 'team_cap\t' .. name)
 end

@@ -3,8 +3,8 @@
 --   payload:ID   what can be large: a long prompt, the schema, the inputs, the checkpoint
 --   unread       the ended tasks, by when they ended
 --   read         the ended tasks that a client has read, by the first read
---   talked       those of either that are kept longer as they called a model, by their conversation's last turn
---   kept         those with a time of their own, or past their retention but still needed, by when to check again
+--   talked       the ended tasks that are kept longer since they have a conversation, by its last turn
+--   kept         the ended tasks that have a `keep_ms`, or are overdue but still needed, by when to check again
 
 local check = require('lib.check')
 local constants = require('lib.constants')
@@ -35,7 +35,7 @@ tasks.SPEC_FIELDS = {
   delay_ms = 'number',
   keep_ms = 'number',
   key = 'text', -- scheduling/keys.lua
-  reports_end = 'flag', -- it is a task of the role's onEnd. Its payload has the task that `ended`, as callers see that
+  reports_end = 'flag', -- it runs the role's onEnd. The field `ended` of its payload describes the ended task
   has_deadline = 'flag', -- it is a step of `map --by`
   fingerprint = 'text', -- a hash of its session, inputs and the like, to tell a repeated submission from a conflict
 
@@ -113,12 +113,12 @@ local record = db.declare_record('task', {
   -- What it asks of a person (model/approvals.lua).
   attended = 'text', -- 'yes' or 'no', if the producer said whether a person will answer for this tree
   asking = 'text', -- the key of the approval or question that is open
-  approvals = 'number', -- how many approvals it has asked for
+  approvals = 'number', -- how many approvals and answers it has asked for
   has_asked = 'flag',
 
   -- Supervision notices.
   supervised = 'text', -- its `activity` at the last supervision notice
-  reports = 'number',
+  reports = 'number', -- how many supervision notices have named it
   supervised_at = 'number', -- when it last got a supervision notice about its children
 
   -- For a batch, and for a step of a batch.
@@ -136,14 +136,14 @@ local record = db.declare_record('task', {
 
   -- For a batch that has a deadline, and for its steps (lifecycle/provider_batches.lua).
   by = 'number', -- the deadline
-  by_from = 'number', -- when it was set
-  stages = 'number',
+  by_from = 'number', -- when the deadline was set
+  stages = 'number', -- how many stages each item has
   other_items = 'number', -- how many items of its job were left in other pages at that time
   is_late = 'flag', -- no time is left for providers' batches
   lines = 'number', -- how many of its steps have a line open
   gathering = 'text', -- the providers' batches that take more lines, as JSON: group -> name
-  lengths = 'text', -- of its answered lines, as JSON: stage -> {count, tokens}
-  warmed = 'text', -- the stages whose first line went alone
+  lengths = 'text', -- the output of its answered lines, as JSON: stage -> {count, tokens}
+  warmed = 'text', -- the stages whose first line has been sent alone, to fill the provider's cache
   ways = 'text', -- the cheaper ways that are open to the step, joined by spaces: batch, flex
   line = 'text', -- its open line, as JSON
   has_answer = 'flag', -- its last line was answered, so it has paid work to finish
@@ -162,7 +162,7 @@ local record = db.declare_record('task', {
   resets_at = 'number', -- the end of the day or month that refused its call
   answered_by = 'text', -- the model that answered its last successful call
   reported = 'text', -- the usage that this attempt has reported without reserving it (`accounts.pack`)
-  sampled_at = 'number',
+  sampled_at = 'number', -- when that usage was last checked against the budgets
 
   -- Its transcript (model/content.lua).
   followed = 'flag', -- a client follows its stream, so its worker sends text without delay
@@ -175,15 +175,15 @@ local record = db.declare_record('task', {
   error_code = 'text',
   error_message = 'text',
   exception = 'text', -- for the code `exception`: the name of its type
-  on_end = 'text', -- the latest task that reports its end. On such a task: the one before it, of the same task
+  on_end = 'text', -- the latest onEnd task that reports its end. On an onEnd task: the previous such report
   retried_as = 'text', -- the manual retry that redoes its work
   is_seen = 'flag', -- its parent waits for it, or has seen it end without completing (lifecycle/retries.lua)
   is_handled = 'flag', -- its parent saw it fail and then completed, or it is below such a task
-  uploading = 'flag',
+  uploading = 'flag', -- its worker has begun to upload a long output
   chars = 'number', -- the length of the result
   raw_chars = 'number', -- the length of the whole output, if the result is a fence inside that
   file = 'text', -- the path of its sidecar file
-  stamp = 'text',
+  stamp = 'text', -- shows whether that file has been changed since it was written
   changes = 'text', -- a summary of its patch, as JSON (model/checkouts.lua)
   read_at = 'number',
   erased = 'flag', -- an erasure has found it, and will delete it (lifecycle/erasure.lua)
@@ -293,6 +293,15 @@ end
 function tasks.peek(id)
   local text = call('GET', key('task', id))
   return text and cjson.decode(text) or NO_FIELDS, text
+end
+
+-- Returns a task as it was last saved, with its spec, or nil if there is none. Changes to it are not saved, which in a
+-- call that writes spares the work of comparing and indexing it.
+function tasks.read_only(id)
+  local task = tasks.peek(id)
+  if not task.spec then return nil end
+  task.id = id
+  return setmetatable(task, reader_of(task.spec))
 end
 
 -- Starts the record of a new, pending task. Its id must not be in use.
@@ -414,7 +423,7 @@ end)
 -- setting applies to every task. lifecycle/retention.lua does the deleting.
 
 -- Starts the retention of tasks that have ended. A batch's steps have none, since they are deleted with the batch.
--- A page of `map` has results that its file may lack, so its own time can only keep it longer.
+-- A page of `map` may have results that the output file lacks, so its `keep_ms` can only lengthen its retention.
 function tasks.start_retention(list)
   local first = list[1]
   if first.keep_ms and not (first.item or first.is_page) then

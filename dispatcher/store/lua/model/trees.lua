@@ -35,7 +35,7 @@ local request_record = db.declare_record('budget:request', {
   -- Its calls in providers' batches (lifecycle/provider_batches.lua).
   lines = 'number', -- how many are open
   lines_full = 'flag', -- no more may be added until some have ended
-  most_lines = 'number', -- that the provider's queue was found to take
+  most_lines = 'number', -- how many the provider's queue was found to take
 })
 
 trees.request, trees.drop_request, trees.REQUEST_FIELDS = request_record.get, request_record.drop, request_record.fields
@@ -53,7 +53,7 @@ function trees.touch_request(request)
   db.buffer('ZADD', key('requests'), current.now_text, request)
 end
 
--- Lists a request by its cost. Call it whenever that has grown.
+-- Updates a request's entry in `request-costs`. Call it whenever its cost has grown.
 function trees.list_by_cost(request)
   local cost = trees.request(request).cost or 0
   if cost > 0 then db.buffer('ZADD', key('request-costs'), digits(cost), request) end

@@ -42,7 +42,7 @@ workers.heartbeats = db.declare_record('pulse', {
   sweepers = 'text', -- JSON: host -> until when its sweeper counts as alive
   sweeping_worker = 'text', -- the worker that does the sweeps while no sweeper is alive
   erasures = 'number', -- how many erasures have asked the workers to clean their disks
-  erased_at = 'number', -- when the last did so whose work may have had sidecar files
+  erased_at = 'number', -- when the latest erasure that may have left sidecar files asked for that
 }).get
 
 workers.get = record.get
@@ -53,9 +53,14 @@ function workers.alive()
   return current.memo.alive
 end
 
+-- Returns the ids of the workers that have a lease: all of them, or up to `most`.
+function workers.live_ids(most)
+  return call('ZRANGEBYSCORE', key('workers'), current.now + 1, '+inf', 'LIMIT', 0, most or -1)
+end
+
 -- Returns how many tasks the live workers can run at once, or nil if that is unknown or more than is worth counting.
 function workers.capacity()
-  local sum, ids = 0, call('ZRANGEBYSCORE', key('workers'), current.now + 1, '+inf', 'LIMIT', 0, WORKERS_COUNTED + 1)
+  local sum, ids = 0, workers.live_ids(WORKERS_COUNTED + 1)
   if ids[WORKERS_COUNTED + 1] then return nil end
   for _, id in ipairs(ids) do
     local max_jobs = cjson.decode(record.get(id).about or '{}').max_jobs
@@ -88,8 +93,7 @@ end
 
 local function set_serves(worker, text)
   if worker.serves == text then return end
-  local served = {}
-  for subagent, count in pairs(current.served) do served[subagent] = count end
+  local served = db.copy(current.served)
   for _, subagent in ipairs(cjson.decode(worker.serves or '[]')) do served[subagent] = plus(served[subagent], -1) end
   for _, subagent in ipairs(cjson.decode(text or '[]')) do served[subagent] = plus(served[subagent], 1) end
   worker.serves = text
@@ -119,9 +123,9 @@ function workers.all_lack(subagent)
   return next(current.served) ~= nil and workers.serving(subagent) == 0
 end
 
--- A worker also lists a *signature* for each handler: SUBAGENT<tab>DIGEST, where the digest is of its code and its
--- parameters. In a rolling deploy, that tells the workers of two versions apart.
--- Returns a worker's signature for the subagent that is not in the text `misfits`, if there is one.
+-- Returns a signature that some worker has for the subagent and that is not listed in `misfits`, if there is one.
+-- A signature is SUBAGENT<tab>DIGEST, where the digest is of a handler's code and parameters. Workers list theirs among
+-- what they serve, which tells the two versions of a rolling deploy apart.
 function workers.other_signature(subagent, misfits)
   local prefix, found = subagent .. '\t', nil
   for name in pairs(current.served) do
@@ -134,7 +138,7 @@ end
 -- Returns the reasons that the live workers give for being unable to run the subagent.
 function workers.why_lacking(subagent)
   local reasons, seen = {}, {}
-  for _, id in ipairs(call('ZRANGEBYSCORE', key('workers'), current.now + 1, '+inf', 'LIMIT', 0, WORKERS_ASKED)) do
+  for _, id in ipairs(workers.live_ids(WORKERS_ASKED)) do
     local lacks = cjson.decode(record.get(id).about or '{}').lacks or {}
     local reason = lacks[subagent] or 'it is not in the role that the worker was started with'
     if not seen[reason] then reasons[#reasons + 1], seen[reason] = reason, true end
@@ -207,13 +211,13 @@ end
 
 -- Returns whether the live workers have cleaned their disks since that erasure. One that is starting will do so anyway.
 function workers.have_cleaned(number)
-  for _, id in ipairs(call('ZRANGEBYSCORE', key('workers'), current.now + 1, '+inf')) do
+  for _, id in ipairs(workers.live_ids()) do
     if (tonumber(call('HGET', key('worker', id), 'cleaned')) or number) < number then return false end
   end
   return true
 end
 
--- Tells a worker or a sweeper of the latest erasure. A `worker` says after which one it has last `cleaned` its disk.
+-- Tells a worker or a sweeper of the latest erasure. `cleaned` is the last erasure for which `worker` cleaned its disk.
 --   in:      {worker?, cleaned?}
 --   reply:   {erasures, ago_ms?}, where `ago_ms` is the age from which a sidecar with no task must go
 --   refuses: nothing

@@ -11,7 +11,7 @@
 --   no_worker       the subagent                      a worker that can run it
 --   tenant_budget   a tenant, or '' for all           a spent day or month to turn
 --   provider_batch  its batch                         its turn after a line (lifecycle/provider_batches.lua)
---   provider_batch  none: its line knows it           the answer to its line
+--   provider_batch  none, while its line is open      the answer to its line
 --   delay, retry    none: it waits in the timer       its time
 --   sleep           none, likewise                    the end of its handler's `ctx.sleep`
 --
@@ -45,7 +45,7 @@ local function name_of(reason, subject)
   return reason .. '\t' .. subject
 end
 
-local function count_held(name, tenant, change)
+local function add_to_hold(name, tenant, change)
   call('HINCRBY', key('holds', name), tenant or '', change)
   if call('HINCRBY', key('holds'), name, change) > 0 then return end
   call('HDEL', key('holds'), name)
@@ -57,7 +57,7 @@ function blocking.block(task, reason, subject, score)
   local name = name_of(reason, subject)
   task.at, task.subject = reason, subject
   db.buffer('ZADD', key('blocked', name), digits(score or pools.rank(task)), task.id)
-  if HOLDS[reason] then count_held(name, task.tenant, 1) end
+  if HOLDS[reason] then add_to_hold(name, task.tenant, 1) end
 end
 
 -- Returns the argument of a task's step in the timer. Redis orders equal scores by their text, so a leading sequence
@@ -78,7 +78,7 @@ function blocking.unblock(task)
   if task.subject then
     local name = name_of(task.at, task.subject)
     db.buffer('ZREM', key('blocked', name), task.id)
-    if HOLDS[task.at] then count_held(name, task.tenant, -1) end
+    if HOLDS[task.at] then add_to_hold(name, task.tenant, -1) end
     if HOLDS[task.at] and task.model then signal('room', task.model) end
   end
   task.at, task.subject, task.due_at = nil, nil, nil
@@ -92,7 +92,7 @@ function blocking.first(reason, subject)
     local task = id and tasks.get(id)
     if task or not id then return task, score end
     call('ZREM', key('blocked', name), id) -- it was deleted by hand
-    if HOLDS[reason] then count_held(name, nil, -1) end
+    if HOLDS[reason] then add_to_hold(name, nil, -1) end
   end
 end
 
@@ -105,7 +105,7 @@ function blocking.count(reason, subject)
   return call('ZCARD', key('blocked', name_of(reason, subject)))
 end
 
--- Has the tasks that are blocked for a reason and a subject try again, in order, at the end of this call.
+-- Lets the tasks that are blocked for a reason and a subject try again, in order, at the end of this call.
 function blocking.wake(reason, subject)
   deferred.add('wake', name_of(reason, subject))
 end
@@ -170,7 +170,7 @@ function blocking.add_dependencies(task, dependencies)
   if ids[1] then task.after = cjson.encode(ids) end
 end
 
--- Unpins an ended task's dependencies, and has the tasks that depend on it told of its end.
+-- Unpins an ended task's dependencies, and wakes the tasks that depend on it.
 function blocking.drop_dependencies(task)
   if task.pins then blocking.wake('dependency', task.id) end
   if not task.after then return end

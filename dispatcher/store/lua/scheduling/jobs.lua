@@ -23,6 +23,7 @@ local function note(line, change)
   current.memo.changed_lines[line] = change
 end
 
+-- Returns the lines that had jobs when this call began.
 local function listed()
   current.memo.listed_lines = current.memo.listed_lines or call('SMEMBERS', key('job-lines'))
   return current.memo.listed_lines

@@ -2,7 +2,7 @@
 --   key:TENANT<tab>KEY     who holds the key
 --   keyed:TENANT<tab>KEY   the live tasks that have the key, whatever they wait for, by sequence number. A child's
 --                          number is negated, so that a short search for a circle of waits finds the newest children
---   stopping:BATCH         of a batch that has a key, the steps that have ended while a worker still runs them
+--   stopping:BATCH         the ended steps that a worker still runs, if their batch has a key
 --
 -- A task takes its key once its delay, its dependencies and its session's turn allow, and before a team's seat. It
 -- keeps the key through retries, sleeps and lost workers, until it has ended and its worker has let go. A batch
@@ -110,7 +110,7 @@ end
 
 -- === on_conflict: replace ===
 
--- Has every earlier task with this task's key cancelled.
+-- Cancels every earlier task that has this task's key, in a deferred step.
 function keys.replace_with(task)
   local subject = keys.subject(task)
   if not find(subject, 0, task.seq - 1) then return end
@@ -131,18 +131,15 @@ function keys.next_replaced(subject)
 end
 
 -- === on_conflict: join ===
--- A submission that joins stores no task, so its id is noted instead: in the journal of the task that made it, or for
--- a producer for as long as a resend can come. The same submission then gives the same task, even after that has ended.
-
-local JOIN_KEPT_MS = 600000
+-- A submission that joins stores no task, so the task that it joined is remembered under its id. The same submission
+-- then gives the same task, even after that has ended.
 
 -- Returns the task that an earlier submission with this id has joined.
 local function joined_before(subject, id, caller)
-  local found
-  if caller then found = journal.get(caller, 'joined:' .. id) else found = call('GET', key('sent', 'join\t' .. id)) end
+  local found = journal.recall(caller, 'join\t' .. id)
   local task = found and tasks.get(found)
   if not (task and task.key and keys.subject(task) == subject) then return nil end
-  -- A manual retry redoes what has failed for the task that it retries.
+  -- If the caller is a manual retry, and the task had failed before it began, the caller must redo that work.
   return not (caller and task.error_code and task.ended_at <= caller.created_at) and task or nil
 end
 
@@ -155,8 +152,7 @@ function keys.join(subject, id, caller)
   if not tasks.live(task) or keys.is_replaced(task) then
     task = find(subject, record.get(subject).replaced_below or 0, 2 ^ 53)
   end
-  if task and id and caller then journal.put(caller, 'joined:' .. id, task.id) end
-  if task and id and not caller then call('SET', key('sent', 'join\t' .. id), task.id, 'PX', JOIN_KEPT_MS) end
+  if task and id then journal.remember(caller, 'join\t' .. id, task.id) end
   return task
 end
 

@@ -50,6 +50,7 @@ function pools.add_model(model)
   call('SADD', key('models'), model)
 end
 
+-- Fills in the `limits` that follow from the number of background slots under `auto`. `given` has the settings.
 local function size_limits(limits, given, slots)
   limits.maxConcurrent = slots + given.syncReservedSlots
   if given.depthFollows then limits.maxQueueDepth = math.max(given.maxQueueDepth, 2 * slots) end
@@ -62,8 +63,7 @@ function pools.limits(model)
   local known = current.memo.auto_limits or {}
   current.memo.auto_limits = known
   if not known[model] then
-    known[model] = {}
-    for name, value in pairs(given) do known[model][name] = value end
+    known[model] = db.copy(given)
     size_limits(known[model], given, record.get(model).auto_slots or constants.FIRST_AUTO_SLOTS)
   end
   return known[model]
@@ -111,8 +111,7 @@ end
 
 -- Stops or starts handing out the slots of one model, or of all models if `model` is nil.
 local function set_paused(model, paused)
-  local models = {}
-  for name, value in pairs(model and current.paused or {}) do models[name] = value end
+  local models = model and db.copy(current.paused) or {}
   -- A model that is resumed while all are paused is stored as false, which overrides '*'.
   if paused or models['*'] then models[model or '*'] = paused else models[model or '*'] = nil end
   settings.set_state('paused', models)
@@ -200,8 +199,10 @@ end, true)
 --   reply:   true
 --   refuses: nothing
 define_json('set_paused', ACCEPTED, function(a)
-  if a.model then check.id('model', a.model) end
-  if a.model then pools.note_progress(a.model) end -- so that `status` lists a model that only the gateway calls
+  if a.model then
+    check.id('model', a.model)
+    pools.note_progress(a.model) -- so that `status` lists a model that only the gateway calls
+  end
   set_paused(a.model, a.paused == true)
   for _, model in ipairs(pools.models()) do
     if pools.is_paused(model) then deferred.add('requeue_jobs', model) end

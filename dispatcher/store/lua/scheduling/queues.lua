@@ -253,13 +253,13 @@ local function recheck_some_parents(pool)
   state.revision, state.refile_cursor = current.config.revision, tostring(page[1]) ~= '0' and tostring(page[1]) or nil
 end
 
--- A cursor walks along one parent's queue, and has the `id` and `own_rank` of the waiter that is next, and the parent's
--- `rank`. This moves it to the waiter after the `taken` ones, reading ahead by `pages_of`. Past the end, both are nil.
-local function advance(cursor, pages_of)
+-- Moves a cursor to the next waiter of its parent's queue, and reads `read_ahead` more if it must read. A cursor has
+-- that waiter's `id` and `own_rank`, and the parent's `rank`. Past the end of the queue, all three are nil.
+local function advance(cursor, read_ahead)
   local page = cursor.page
   if not (page and (page[cursor.at] or cursor.is_last_page)) then
-    page = call('ZRANGE', cursor.parent.queue, digits(cursor.taken), digits(cursor.taken + pages_of), 'WITHSCORES')
-    cursor.page, cursor.at, cursor.is_last_page = page, 1, #page < 2 * pages_of + 2
+    page = call('ZRANGE', cursor.parent.queue, digits(cursor.taken), digits(cursor.taken + read_ahead), 'WITHSCORES')
+    cursor.page, cursor.at, cursor.is_last_page = page, 1, #page < 2 * read_ahead + 2
   end
   local at = cursor.at
   cursor.id, cursor.own_rank, cursor.at = page[at], page[at] and page[at + 1] + 0, at + 2
@@ -278,7 +278,7 @@ end
 -- Returns as `hand_out` does.
 local function take_turn(pool, share, rival, most, may_start)
   local cursors, horizon = ready_cursors(share, rival and math.min(most, 2) or most)
-  local pages_of = rival and 1 or math.ceil(most / #cursors)
+  local read_ahead = rival and 1 or math.ceil(most / #cursors)
   local for_background, granted, stopped, taken = pools.free_slots(pool), {}, {}, {}
   while #taken < most do
     local best, rank = nil, horizon
@@ -291,7 +291,7 @@ local function take_turn(pool, share, rival, most, may_start)
     if rival and taken[1] and not shares.is_ahead(pool, share, rank, rival) then break end
     if not best.parent then
       best.parent = parent_in(pool, best.name)
-      advance(best, pages_of)
+      advance(best, read_ahead)
     else
       local task = tasks.get(best.id) -- nil if it was deleted by hand
       if task and may_start(task) then
@@ -303,7 +303,7 @@ local function take_turn(pool, share, rival, most, may_start)
       end
       taken[#taken + 1], best.taken = best.id, best.taken + 1
       if pools.counts_towards_depth(best.own_rank) then best.of_depth = best.of_depth + 1 end
-      advance(best, pages_of + best.taken)
+      advance(best, read_ahead + best.taken)
     end
   end
 
@@ -405,7 +405,7 @@ end
 -- The option waiter_ttl_ms and the setting syncAcquireTimeoutMs give a task a fixed deadline. The setting waiterTtlMs
 -- counts only the time for which its queue is stuck. lifecycle/exits.lua ends the tasks that expire.
 
-deferred.unhurried.expire_task = true -- whoever waits for the task sees to it, and no worker would start it
+deferred.may_run_late.expire_task = true -- a caller that waits calls `expire`, and an expired task never starts
 
 -- Starts the clock of a task that has never started, and may now ask for a slot.
 function queues.start_expiry(task)

@@ -32,8 +32,8 @@ function replies.task(task)
   view.fingerprint = nil
   if task.started_at then view.token, view.reservations, view.waits, view.supervised = nil, nil, nil, nil end
   if task.line or task.by then view.line, view.gathering, view.lengths = nil, nil, nil end
-  local request = task.asking and approvals.open_request(task)
-  view.approval = request and approvals.describe(task, request)
+  local ask = task.asking and approvals.open_ask(task)
+  view.approval = ask and approvals.describe(task, ask)
   return view
 end
 
@@ -72,8 +72,6 @@ end)
 -- "live" or "failed". A reply with a `cursor` covers only some of the groups: send the same filter with that, and
 -- join the replies.
 
-local TASKS_A_CALL = 300
-
 local function groups_of(a)
   for _, name in ipairs({ 'subagent', 'model', 'tenant', 'request', 'parent', 'child_of' }) do
     if a[name] ~= nil then check.id(name, a[name]) end
@@ -82,7 +80,6 @@ local function groups_of(a)
   if a.code ~= nil then check.text('code', a.code, constants.MAX_DESCRIPTION_BYTES) end
   if a.parent and a.child_of then refuse('INVALID', 'give parent or child_of, not both') end
   a.subagent = (current.config.routes[a.subagent or ''] or {}).id or a.subagent
-  index.catch_up()
   local groups, cursor = index.groups(a, a.cursor)
   return (a.since or a['until']) and index.narrow(groups, a.since, a['until']) or groups, cursor
 end
@@ -92,12 +89,13 @@ end
 --   reply:   {tasks, cursor?}. A task that was deleted by hand has only its `seq`
 --   refuses: nothing
 define_json('list', ACCEPTED, function(a)
-  check.integer('limit', a.limit, 1, TASKS_A_CALL)
+  check.integer('limit', a.limit, 1, constants.MAX_LISTED_PER_CALL)
   if a.before ~= nil then check.integer('before', a.before, 0, 2 ^ 40) end
+  if a.state == 'pending' or a.state == 'running' then index.catch_up() end -- no other filter tells these two apart
   local groups, cursor = groups_of(a)
   local found = {}
   for _, each in ipairs(index.newest(groups, a.limit, a.before)) do
-    local task = tasks.get(each.id)
+    local task = tasks.read_only(each.id)
     found[#found + 1] = task and replies.task(task) or { seq = each.sequence }
   end
   return { tasks = found, cursor = cursor }
@@ -108,9 +106,10 @@ end)
 --   reply:   {now, groups, cursor?}
 --   refuses: nothing
 define_json('count', ACCEPTED, function(a)
+  index.catch_up()
   local groups, cursor = groups_of(a)
   for _, group in ipairs(groups) do
-    local latest = a.latest and tasks.get(index.newest({ group }, 1)[1].id)
+    local latest = a.latest and tasks.read_only(index.newest({ group }, 1)[1].id)
     group.count, group.latest = index.count_in(group), latest and replies.task(latest)
     group.prefix, group.low, group.high = nil, nil, nil
   end

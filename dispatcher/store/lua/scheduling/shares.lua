@@ -177,6 +177,7 @@ local function is_alone(pool, share)
   return share.weight == pool.state.weight
 end
 
+-- Rewrites a share's entry in the rotation if it now belongs earlier.
 local function move_forward(pool, share)
   local _, rank = first(shares.ready_parents(share))
   local position = rank and position_of(pool, share, rank)
@@ -199,6 +200,7 @@ local function join(pool, share)
   share.used = state.clock
 end
 
+-- Sets a share's count of capped waiters, and changes the pool's sum by as much.
 local function count(state, share, field, waiters)
   state[field] = plus(state[field], (waiters or 0) - (share[field] or 0))
   share[field] = waiters
