@@ -348,7 +348,7 @@ class StepFeed:
         self.models: list[str] = []  # if set, each read also finds how many slots the batch can have on them
         self._slots = 0
         self._client = client
-        self._cursor = 0
+        self._cursor, self._mark = 0, ""
         self._reached = bytearray(self.total)  # the stage after each item's last completed step
 
     @classmethod
@@ -383,10 +383,10 @@ class StepFeed:
         more = True
         while more:
             run, fields = self.run, {"id": self.batch.id, "cursor": self._cursor, "results": results}
-            page = await self._client._store.call_with("steps", fields | {"models": self.models})
+            page = await self._client._store.call_with("steps", fields | {"mark": self._mark, "models": self.models})
             self.batch, self._cursor, more = decode.task(page["batch"]), page["cursor"], page["more"]
             self.stopping, self.ahead, self._slots = page["stopping"], page["ahead"], page["slots"]
-            self.has_deadline = "by" in page["batch"]
+            self.has_deadline, self._mark = "by" in page["batch"], page["mark"]
             if self.run != run:
                 self.failed.clear()
             for step in starmap(Step.parse, page["texts"]):

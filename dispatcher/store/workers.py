@@ -6,7 +6,7 @@ import math
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
@@ -80,6 +80,11 @@ class HeartbeatReply:
     sweeps: bool = False  # whether this worker is to do the sweeps
 
 
+class Held(NamedTuple):
+    state: str  # running or parked
+    calls: list[int]  # the numbers of its reservations, granted or awaited
+
+
 class Workers(Part):
     async def heartbeat(
         self,
@@ -108,10 +113,12 @@ class Workers(Part):
         fields = {"worker": worker, "call": call, "nonce": nonce, "capacity": most, "suspects": suspects or None}
         return _jobs(await self._redis.call_with("exchange", fields | {"outcomes": [*map(_report, outcomes)]}))
 
-    async def held(self, worker: str) -> dict[Claim, bool]:
-        """Returns the worker's claims, and whether each one's task is still live."""
-        claims = dict(await self._redis.call("held", worker))
-        return {Claim(task_id, token): live for task_id, (token, live) in claims.items()}
+    async def held(self, worker: str) -> dict[Claim, Held | None]:
+        """Returns the worker's claims, each with what Redis has of it, or None if its task has ended."""
+        return {
+            Claim(task_id, token): Held(state, [*map(int, calls.split())]) if state else None
+            for task_id, (token, state, calls) in dict(await self._redis.call("held", worker)).items()
+        }
 
     async def retire(self, worker: str) -> None:
         """Hands back the worker's tasks, and removes it from the fleet."""

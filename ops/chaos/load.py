@@ -19,6 +19,7 @@ from typing import Any
 
 from dispatcher import BudgetExceededError, Dispatcher
 from dispatcher.batches.map import MapReport
+from dispatcher.errors import NotFoundError
 from ops.chaos.handlers import CALL_COST
 from ops.chaos.orders import MAPPERS, RIVALS, SETTINGS, options_of, with_secret
 from ops.chaos.record import Record
@@ -255,19 +256,23 @@ async def _map(request: Request, subagent: str) -> Work:
     options = request.options | {"prompt": "{item}", "by": "6h", "keep_ms": 2000 * _MAP_SECONDS, "out": out}
 
     async def run(seconds: float | None) -> MapReport | None:
-        with suppress(TimeoutError, BudgetExceededError):
-            async with asyncio.timeout(seconds):
-                return await request.client.map(subagent, orders, on_notice=lambda _: None, **options)
+        since = time.monotonic()
+        try:
+            with suppress(TimeoutError, BudgetExceededError):
+                async with asyncio.timeout(seconds):
+                    return await request.client.map(subagent, orders, on_notice=lambda _: None, **options)
+        except NotFoundError as error:
+            request.record.add("surprise", since=since, what=f"{request.name} met {error!r}")
         return None
 
     await request.set_budget(rng.randint(2, 8) * CALL_COST)
     report = await run(rng.uniform(0.5, 4) if rng.random() < 0.25 else None)
     if not (report and report.ok):
         await request.set_budget(100 * CALL_COST)
-        report = await run(None)
+        report = await request.durably(partial(run, None))
     for order, result in zip(orders, report.results if report else [None] * len(orders), strict=True):
         request.record.add("row", order=order, result=result, errors=report and repr((report.errors, report.stopped)))
-    for task in await request.client.tasks(request=request.name, limit=1000):
+    for task in await request.durably(request.tasks_at_the_end):
         facts = {"parent": task.parent, "place": task.id} if task.nested else {}
         request.accepted(task.id, subagent if task.nested else "page", {}, **facts)
     return []

@@ -26,6 +26,7 @@ class _Loss(NamedTuple):
 class _Doubts:
     def __init__(self, entries: Entries) -> None:
         self.unknown = {name for loss in entries["lost"] for name in loss["unknown"]}
+        self.collected = {name for loss in entries["lost"] for name in loss.get("collected", ())}
         self._losses = []
         for loss in entries["lost"]:
             # A worker that was frozen reads the old master's last replies once it thaws.
@@ -81,7 +82,9 @@ def replicated(entries: Entries) -> Entries:
     }
     left.update({kind: [each for each in entries[kind] if not test(each)] for kind, test in is_undone.items()})
     left["notice"] = [*_notices(entries, final, in_doubt)]
-    left["call"] = [call | {"is_forgotten": is_uncounted(call)} for call in entries["call"]]
+    left["call"] = [
+        call | {"is_forgotten": is_uncounted(call) or call["batch"] in in_doubt.collected} for call in entries["call"]
+    ]
     left["billed"] = [
         bill | {"cost": 0, "unreported": True} if is_uncounted(bill) else bill for bill in entries["billed"]
     ]

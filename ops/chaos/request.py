@@ -212,6 +212,10 @@ class Request:
         await none_live(self.client, request=self.name)
         await none_live(self.client, subagent="told", until=int(time.time() * 1000) + 1)
 
+    async def tasks_at_the_end(self) -> list[Task]:
+        await none_live(self.client, request=self.name)
+        return await self.client.tasks(request=self.name, limit=_ALL)
+
     async def _ends(self) -> list[Entry]:
         tasks = await self.client.tasks(request=self.name, limit=_ALL)
         return await asyncio.gather(*map(self._end_of, tasks))

@@ -87,7 +87,8 @@ class Servers:
         """The same, with a replica that has been cut off for a while.
 
         Returns the `names` in the keys whose writes are lost. Those that are `unknown` to the new master are tasks that
-        it does not have, and providers' batches that it does not know to have been created.
+        it does not have, and providers' batches that it does not know to have been created. The batches whose
+        answers were `collected` meanwhile may be gone from the provider too.
         """
         master, replica = self.master.redis, self._replica.redis
         self._cuts += 1
@@ -105,12 +106,22 @@ class Servers:
         tasks = [name for kind, name in subjects if kind == "task"]
         stored = replica.mget([f"dispatch:task:{name}" for name in tasks]) if tasks else []
         unknown = [name for name, task in zip(tasks, stored, strict=True) if not task]
-        batches = [name for kind, name in subjects if kind == "provider-batch"]
-        unknown += [n for n in batches if replica.hget(f"dispatch:provider-batch:{n}", "state") in (None, "gathering")]
+        collected = []
+        for name in (name for kind, name in subjects if kind == "provider-batch"):
+            kept, lost = (node.hget(f"dispatch:provider-batch:{name}", "state") for node in (replica, master))
+            is_collected = lost in ("collected", None)
+            if kept in (None, "gathering") or (kept == "creating" and is_collected):
+                unknown.append(name)
+            elif kept == "sent" and is_collected:
+                collected.append(name)
         await self._promote(proxies)
         self._is_cut_off.clear()
         self._is_replicating.set()
-        return {"names": sorted({part for _, name in subjects for part in re.split("[:\t]", name)}), "unknown": unknown}
+        return {
+            "names": sorted({part for _, name in subjects for part in re.split("[:\t]", name)}),
+            "unknown": unknown,
+            "collected": collected,
+        }
 
     def _silence_master(self, proxies: Sequence[Proxy]) -> None:
         for proxy in proxies:

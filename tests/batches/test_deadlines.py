@@ -282,18 +282,47 @@ async def test_a_provider_that_refuses_batches_gets_other_calls(fleet, provider,
 
 @BOTH
 async def test_a_batch_that_cannot_be_read_for_a_day_is_held_as_unconfirmed(fleet, provider, start, key):
-    provider.runs_batches, provider.faults["poll"] = False, [404] * 1000
+    provider.runs_batches, provider.faults["poll"] = False, [500] * 1000
     run = await start(key, 2, by="3d", budget=1)
 
     async def trouble():
         return [each.trouble for each in await in_status(fleet, "sent") if each.trouble]
 
-    assert "404" in (await eventually(trouble))[0]
+    assert "500" in (await eventually(trouble))[0]
     fleet.advance(27 * HOUR)
     report = await run
     assert report.ok
     assert report.usage.unconfirmed.cost > 0 == report.usage.reserved.cost
     await eventually(lambda: not fleet.redis.exists("dispatch:provider-batches"))
+
+
+@BOTH
+async def test_a_batch_that_is_gone_for_the_key_that_made_it_is_given_up_in_a_minute(fleet, provider, start, key):
+    """So it is when Redis has lost the writes with which the batch was collected, and it has been deleted since."""
+    provider.runs_batches, provider.faults["poll"] = False, [404] * 1000
+    run = await start(key, 2, budget=1)
+    await provider.reached("poll", 2)
+    fleet.advance(MINUTE)
+    report = await asyncio.wait_for(run, 30)
+    assert report.ok
+    assert report.usage.unconfirmed.cost > 0 == report.usage.reserved.cost
+
+
+async def test_a_batch_that_is_hidden_from_another_key_is_waited_for(fleet, provider, start, monkeypatch):
+    monkeypatch.setitem(fleet.env, "BATCH_KEY", "first")
+    monkeypatch.setenv("BATCH_KEY", "first")
+    provider.runs_batches = False
+    run = await start(CHAT, 2, model={"apiKeyEnv": "BATCH_KEY"})
+    await in_status(fleet, "sent")
+    monkeypatch.setenv("BATCH_KEY", "second")
+    await provider.reached("poll", provider.steps.count("poll") + 3)
+    for _ in range(2):
+        fleet.advance(HOUR)
+        await provider.reached("poll", provider.steps.count("poll") + 1)
+    monkeypatch.setenv("BATCH_KEY", "first")
+    provider.end(provider.batches[0])
+    fleet.advance(MINUTE)
+    await finished(fleet, provider, run, 2)
 
 
 @BOTH

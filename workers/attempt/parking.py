@@ -53,6 +53,7 @@ class Parking:
         self._waits = 0
         self._calls = 0
         self._state: Literal["running", "parked", "moving"] = "running"
+        self._moves = 0
         self._has_capacity = True
         self.is_frozen = False
         self._mover: asyncio.Task[None] | None = None
@@ -63,6 +64,14 @@ class Parking:
     def is_waiting(self) -> bool:
         """Whether the task is parked, or only waits for a model that is down."""
         return not self._has_capacity and not self.is_frozen
+
+    @property
+    def position(self) -> tuple[str, int]:
+        return self._state, self._moves
+
+    def is_at_odds(self, state: str, before: tuple[str, int] | None) -> bool:
+        """Returns whether Redis has the task in another `state`, though it has not moved since it was at `before`."""
+        return self.position == before and self._state not in ("moving", state) and not self.is_frozen
 
     def is_busy(self, sleeps: int) -> bool:
         """Returns whether the task has an open paid call, or waits for anything but that many parked sleeps."""
@@ -151,7 +160,7 @@ class Parking:
     async def _converge(self) -> None:
         with self._progress.waiting(), self._store.signals.watch("task", self._claim.task_id) as self._watch:
             while self._state != (wanted := self._wanted()):
-                self._state = "moving"
+                self._state, self._moves = "moving", self._moves + 1
                 if wanted == "parked":
                     self._give_capacity()
                     await self._store.attempts.park(self._claim)

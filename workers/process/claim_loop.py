@@ -28,6 +28,7 @@ from workers.attempt.host import Host
 from workers.process.arq_bridge import ArqWorker
 from workers.process.execution import CHECK_TIMEOUTS_SECONDS, Execution
 from workers.process.parked import ParkedTasks
+from workers.providers.meter import reservation_numbers
 from workers.runners import Runners
 
 log = structlog.get_logger()
@@ -306,15 +307,22 @@ class TaskWorker(ArqWorker):
         if not self._must_reconcile:
             return
         async with self._ahead:
-            self._must_reconcile, earlier = False, set(self.attempts())
+            self._must_reconcile, was_closed = False, reservation_numbers.closed_by_now()
+            earlier = {attempt: attempt.parking.position for attempt in self.attempts()}
             try:
                 claims = await self._store.workers.held(self.id)
             except DispatchError:
                 self._must_reconcile = True
                 raise
         for attempt in self.attempts():
-            if not claims.pop(attempt.claim, attempt not in earlier):
+            if attempt not in earlier and attempt.claim not in claims:
+                continue
+            if not (held := claims.pop(attempt.claim, None)):
                 attempt.stop("ended")
+            elif attempt.parking.is_at_odds(held.state, earlier.get(attempt)) or any(map(was_closed, held.calls)):
+                # It would keep a slot or a reservation that it has given up, or work without a slot.
+                log.warning("Redis has lost some writes of a task, which starts again", task=attempt.task.id)
+                attempt.stop("hand_back")
         for claim in self.unreported():
             claims.pop(claim, None)
         # A failover can bring back a claim whose outcome it lost.

@@ -7,6 +7,7 @@ nothing between two looks, so any other can take the next. lifecycle/provider_ba
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import json
 from collections.abc import Sequence
 from contextlib import suppress
@@ -36,6 +37,9 @@ _HTTP_SECONDS = 120
 # A create that got no answer may still be under way at the provider. Only after this long is it taken to have failed.
 _UNANSWERED_MS = 5 * 60_000
 _GIVE_UP_MS = 26 * 3_600_000  # a batch ends within a day, so one that cannot be read for this long is lost
+# A batch is hidden from other keys. If the key that made it finds nothing for this long, it has been deleted: by hand,
+# or by a worker whose writes Redis has lost.
+_GONE_MS = 60_000
 _LINES_A_CALL = 50
 _NO_MORE_BATCHES = 2  # a line with this many misses is not batched again: its step makes an ordinary call
 _UNPROVEN = (
@@ -66,7 +70,7 @@ async def tend_provider_batches(host: Host, worker: str) -> None:
 async def _look(host: Host, worker: str, due: dict[str, Any], skip: dict[str, bool]) -> None:
     import httpx2  # not at the top: most workers never see a batch
 
-    from workers.providers.batches import batch_api
+    from workers.providers.batches import GoneError, batch_api
 
     provider, call = Provider(due["model"], host.role.models.get(due["model"])), _Calls(host.store, worker, due["name"])
     try:
@@ -87,7 +91,8 @@ async def _look(host: Host, worker: str, due: dict[str, Any], skip: dict[str, bo
             said = error.failure.short_detail if isinstance(error, CallFailedError) else repr(error)[:200]
             trouble = provider.redact(said)
             log.warning("a provider's batch has trouble", batch=due["name"], model=due["model"], reason=trouble)
-            if due["trouble_ms"] < _GIVE_UP_MS:
+            is_gone = isinstance(error, GoneError) and due["state"] == "sent" and look.has_its_makers_key
+            if due["trouble_ms"] < (_GONE_MS if is_gone else _GIVE_UP_MS):
                 await call("end_look", trouble=trouble)
                 return
             await call.settle_rest(unconfirmed=due["state"] != "gathering", misses=_NO_MORE_BATCHES)
@@ -124,6 +129,9 @@ class _Look:
         self._id: str | None = due.get("provider_id")
         self.done: int | None = None
         self.trouble: str | None = None
+        login = json.dumps([due["name"], provider.url("", ""), provider.auth_headers])
+        self._login = hashlib.sha256(login.encode()).hexdigest()[:4]  # too short to confirm a guess at the key
+        self.has_its_makers_key = json.loads(due.get("intent", "{}")).get("login") == self._login
 
     async def advance(self) -> bool:
         """Returns whether nothing is left of the batch."""
@@ -147,7 +155,7 @@ class _Look:
             return True
         intent = None
         try:
-            intent = await self._api.prepare(lines)
+            intent = await self._api.prepare(lines) | {"login": self._login}
             await self._call("note_creation", intent=json.dumps(intent))
             batch_id = await self._api.create(lines, intent)
         except CallFailedError as error:

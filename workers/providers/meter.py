@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 import random
+import threading
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, ExitStack, nullcontext, suppress
@@ -50,7 +50,31 @@ _COUNT_SECONDS = 30
 _HANGING_SECONDS = 60  # a call that is given up after this long counts as lost by its provider
 _FLEX_SECONDS = 900  # a call on the flex tier may be silent this long before it counts as making no progress
 _USEFUL_OUTPUT = 16  # OpenAI's newest models refuse a lower output cap
-_reservation_numbers = itertools.count(1)  # shared, because one claim can have a Meter on each of several threads
+
+
+class _ReservationNumbers:
+    """They are shared, because one claim can have a Meter on each of several threads."""
+
+    def __init__(self) -> None:
+        self._last, self._open, self._lock = 0, set[int](), threading.Lock()
+
+    def take(self) -> int:
+        with self._lock:
+            self._last += 1
+            self._open.add(self._last)
+            return self._last
+
+    def close(self, number: int) -> None:
+        self._open.discard(number)
+
+    def closed_by_now(self) -> Callable[[int], bool]:
+        """Returns a test of whether a number had been closed at this moment."""
+        with self._lock:
+            last, still_open = self._last, self._open.copy()
+        return lambda number: number <= last and number not in still_open
+
+
+reservation_numbers = _ReservationNumbers()
 
 
 class Slot(Protocol):
@@ -224,7 +248,7 @@ class Meter:
 
     async def _reserve(self, model: str | None, try_reserve: TryReserve) -> tuple[int, Grant]:
         """Waits until the limits allow a call. Returns the reservation's number and the grant, for `settle`."""
-        number = next(_reservation_numbers)
+        number = reservation_numbers.take()
         with self._clock:
             async with self._first_in_line.setdefault(model, asyncio.Lock()):
                 try:
@@ -277,6 +301,8 @@ class Meter:
             return await self._store.reservations.settle(self._claim, number, used, **outcome)
         except ClaimLostError:  # Redis settled the call, as unconfirmed, when it took the claim away
             return ProviderState()
+        finally:
+            reservation_numbers.close(number)
 
 
 def _log_overrun(model: str, description: str) -> None:

@@ -133,14 +133,22 @@ function blocking.wakers.provider_batch(id)
   return true
 end
 
+-- Names the entry of `steps:BATCH` that comes before `cursor`. If a failover has lost it, another has its place.
+local function mark_at(batch_id, cursor)
+  local id = cursor > 0 and call('LINDEX', key('steps', batch_id), cursor - 1)
+  return id and id .. ' ' .. db.digits(tasks.peek(id).ended_at or 0) or ''
+end
+
 -- Reads a batch's ended steps from index `cursor` of `steps:BATCH` on, each with its result if that is one chunk. The
 -- results of items' last stages are left out unless `results` is set, which also marks an ended batch as read.
---   in:      {id, cursor, results?, models?}
---   reply:   {texts, cursor, more, batch, stopping, ahead, slots}. `texts` has a list for each step: its id, its record
---            as JSON, and its result or a null. `slots` is how many the batch can have on those `models`
+-- If the `mark` that came with the cursor no longer fits, it reads from the start.
+--   in:      {id, cursor, mark?, results?, models?}
+--   reply:   {texts, cursor, mark, more, batch, stopping, ahead, slots}. `texts` has a list for each step: its id, its
+--            record as JSON, and its result or a null. `slots` is how many the batch can have on those `models`
 --   refuses: NOT_FOUND
 define_json('steps', ACCEPTED, function(a)
   local batch, steps, bytes, cursor = need_batch(a.id), {}, 0, a.cursor
+  if a.mark and a.mark ~= mark_at(a.id, cursor) then cursor = 0 end
   for _, id in ipairs(call('LRANGE', key('steps', a.id), cursor, cursor + STEPS_A_CALL - 1)) do
     local step, record = tasks.peek(id)
     cursor = cursor + 1
@@ -158,6 +166,7 @@ define_json('steps', ACCEPTED, function(a)
   end
   if a.results and not more and not tasks.live(batch) then tasks.mark_read(batch) end
   local reply = { cursor = cursor, more = more, batch = replies.task(batch), ahead = items_ahead(batch) }
+  reply.mark = a.mark and mark_at(a.id, cursor)
   reply.stopping, reply.slots = batch.stopped_run == batch.run, slots_on(a.models or {})
   return with_texts(reply, steps)
 end)

@@ -157,13 +157,17 @@ end
 
 -- Lists a worker's claims, which the worker compares with the tasks that it is running.
 --   in:      worker
---   reply:   id -> [token, whether the task is live]
+--   reply:   id -> [token, the task's state if it is live, the numbers of its calls that are open or wait]
 --   refuses: nothing
 define('held', READ, function(worker)
   local claimed = {}
   for _, id in ipairs(call('SMEMBERS', key('held', worker))) do
     local task = tasks.peek(id)
-    if task.token then claimed[id] = { task.token, not task.ended_at } end
+    local numbers = {}
+    for _, field in ipairs({ 'reservations', 'waits' }) do
+      for number in pairs(task[field] and cjson.decode(task[field]) or {}) do numbers[#numbers + 1] = number end
+    end
+    if task.token then claimed[id] = { task.token, not task.ended_at and task.state, table.concat(numbers, ' ') } end
   end
   return claimed
 end)

@@ -1,0 +1,117 @@
+"""Redis loses writes that it has acknowledged, as in a failover. Here it restarts from an earlier snapshot."""
+
+import asyncio
+
+import pytest
+
+from tests.support.fleet import eventually
+from tests.support.outages import NO_TIMERS, fleet_on
+from tests.support.servers import RedisServer
+
+HANDLERS = """
+    from tests.support.gates import gate, tell
+
+    async def parent(ctx):
+        child = await ctx.dispatch("child", "end")
+        tell("dispatched", ctx.attempt)
+        await gate("wait")
+        await ctx.wait(child)
+        tell("resumed", ctx.attempt)
+        await gate("return")
+
+    ended = set()
+
+    async def child(ctx):
+        await gate("a again" if "a" in ended and ctx.prompt == "a" else ctx.prompt)
+        ended.add(ctx.prompt)
+        return ctx.prompt
+
+    async def spender(ctx):
+        async with ctx.spend(cost=0.6) as spend:
+            tell("spending", ctx.attempt)
+            await gate("settle")
+            spend.settle(cost=0.1)
+        tell("settled", ctx.attempt)
+        await gate("again")
+        async with ctx.spend(cost=0.6):
+            pass
+"""
+
+
+@pytest.fixture
+async def forgetful(fleet):
+    with RedisServer() as server:
+        async with fleet_on(server, fleet) as fleet:
+            names = ("parent", "child", "spender")
+            subagents = [{"name": name, "handler": f"handlers.py:{name}", "model": "local/m"} for name in names]
+            limits = {"maxConcurrent": 1, "syncReservedSlots": 0, "leaseMs": 60_000}
+            fleet.role(subagents, handlers=HANDLERS, **limits | NO_TIMERS)
+            await fleet.worker()
+            yield fleet
+
+
+def go_back(fleet):
+    fleet.server.kill()
+    fleet.server.start()
+
+
+async def test_a_parent_whose_parking_is_lost_does_not_keep_the_slot_that_its_child_needs(forgetful):
+    fleet = forgetful
+    task = await fleet.client.dispatch("parent", "", parent="req")
+    await fleet.told("dispatched")
+    fleet.redis.save()
+    fleet.open("wait")
+    await eventually(lambda: fleet.client.tasks(subagent="child", state="running"))
+    go_back(fleet)
+    fleet.open("end"), fleet.open("return")
+    task = await fleet.client.wait(task, 30)
+    assert (task.state, task.attempts) == ("completed", 1)
+
+
+async def test_a_parent_whose_resuming_is_lost_does_not_work_on_without_a_slot(forgetful):
+    fleet = forgetful
+    fleet.open("wait")
+    task = await fleet.client.dispatch("parent", "", parent="req")
+    await fleet.told("dispatched")
+    await eventually(lambda: fleet.client.tasks(subagent="child", state="running"))
+    fleet.redis.save()
+    fleet.open("end")
+    await fleet.told("resumed")
+    go_back(fleet)
+    await fleet.told("dispatched")  # it has started again
+    fleet.open("return")
+    assert (await fleet.client.wait(task, 30)).state == "completed"
+
+
+async def test_a_task_whose_settlement_is_lost_does_not_wait_for_its_own_reservation(forgetful):
+    fleet = forgetful
+    await fleet.client.set_budget("req", cost=1)
+    task = await fleet.client.dispatch("spender", "", parent="req")
+    await fleet.told("spending")
+    fleet.redis.save()
+    fleet.open("settle")
+    await fleet.told("settled")
+    go_back(fleet)
+    fleet.open("again")
+    task, usage = await fleet.client.wait(task, 30), await fleet.client.usage("req")
+    assert (task.error.code, usage.reserved.cost, usage.cost + usage.unconfirmed.cost) == ("budget_exceeded", 0, 0.6)
+
+
+async def test_a_map_reads_the_steps_that_take_the_place_of_lost_ones(forgetful):
+    fleet, done = forgetful, []
+    await fleet.client.set_config({"maxConcurrent": 3})
+    options = {"prompt": "{item}", "out": fleet.folder / "out.jsonl", "on_progress": lambda p: done.append(p.done)}
+    run = asyncio.create_task(fleet.client.map("child", ["a", "b"], **options))
+
+    async def both_run():
+        return len(await fleet.client.tasks(subagent="child", state="running")) == 2
+
+    await eventually(both_run)
+    fleet.redis.save()
+    fleet.open("a")
+    await eventually(lambda: 1 in done)
+    go_back(fleet)
+    fleet.open("b")  # it ends first now, so it has the place that "a" had in the list of ended steps
+    await eventually(lambda: fleet.client.tasks(subagent="child", state="completed"))
+    fleet.open("a again")
+    assert (await asyncio.wait_for(run, 30)).results == ["a", "b"]
