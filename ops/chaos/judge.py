@@ -235,9 +235,10 @@ def keys_hold(entries: Entries) -> Iterator[str]:
 
 
 def ends_reported_once(entries: Entries) -> Iterator[str]:
-    """Each top-level task's end, and nothing else, has one task of `onEnd`, which is told that end."""
+    """The end of each top-level task but a `map`'s page, and nothing else, has one task of `onEnd`, told that end."""
     accepted = latest(entries["accepted"])
-    ends = latest([end for end in entries["final"] if "parent" not in accepted[end["task"]]] + entries["run"])
+    tops = {task for task, each in accepted.items() if "parent" not in each and each["subagent"] != "page"}
+    ends = latest([end for end in entries["final"] if end["task"] in tops] + entries["run"])
     reports = grouped(list(latest(entries["told"], "report").values()), "task")  # a report can start more than once
     for task in (ends.keys() | reports.keys()) - _erased(entries):
         told, due = (

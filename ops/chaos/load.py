@@ -19,7 +19,7 @@ from typing import Any
 
 from dispatcher import BudgetExceededError, Dispatcher
 from dispatcher.batches.map import MapReport
-from dispatcher.errors import NotFoundError
+from dispatcher.errors import NotFoundError, StillRunningError
 from ops.chaos.handlers import CALL_COST
 from ops.chaos.orders import MAPPERS, RIVALS, SETTINGS, options_of, with_secret
 from ops.chaos.record import Record
@@ -156,7 +156,7 @@ class Load:
         )
         self.open -= 1
         self.ended += request.size
-        if is_sound and not self._is_over.is_set():  # the last ones are left for retention
+        if is_sound and (kind in _MAPS or not self._is_over.is_set()):  # retention takes the last, but for `keep_ms`
             self._group.create_task(self._finishes(request.erase, name, _MAP_SECONDS))
 
     async def _finishes(self, step: Callable[[], Awaitable[None]], name: str, seconds: float) -> bool:
@@ -261,7 +261,7 @@ async def _map(request: Request, subagent: str) -> Work:
             with suppress(TimeoutError, BudgetExceededError):
                 async with asyncio.timeout(seconds):
                     return await request.client.map(subagent, orders, on_notice=lambda _: None, **options)
-        except NotFoundError as error:
+        except (NotFoundError, StillRunningError) as error:
             request.record.add("surprise", since=since, what=f"{request.name} met {error!r}")
         return None
 

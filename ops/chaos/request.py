@@ -161,7 +161,7 @@ class Request:
         since = time.monotonic()
         try:
             await work
-        except (NotFoundError, ConflictError, InvalidInputError) as error:
+        except (NotFoundError, ConflictError, InvalidInputError, StillRunningError) as error:
             self.record.add("surprise", since=since, what=f"{self.name} met {error!r}")
 
     async def _retry(self, failed: Task, subagent: str, order: Order) -> None:
