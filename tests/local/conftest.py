@@ -12,6 +12,7 @@ def solo(fleet):
     only once all of them are gone.
     """
     del fleet.env["ROLEBOX_DISPATCH_REDIS_URL"]
+    fleet.forks = False  # how a stack starts and stops is what these tests are about
     with tempfile.TemporaryDirectory() as temporary:
         fleet.env["TMPDIR"] = temporary
         fleet.temporary = Path(temporary)

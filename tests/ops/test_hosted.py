@@ -1,13 +1,9 @@
 """`ops/dev hosted`, against the scripted provider: one that keeps every proviso, and one that breaks them."""
 
-import asyncio
 import re
-import sys
-from subprocess import PIPE
 
 import pytest
 
-from tests.support.fleet import ROOT
 from tests.support.provider import Provider, Reply, ToolCall
 
 CHECKS = ["streaming", "tools", "cache", "counting", "input bound", "output cap", "gateway", "hang up"]
@@ -29,11 +25,9 @@ def careless(call):
 
 
 async def hosted(fleet, model, env):
-    command = [sys.executable, "-m", "ops.hosted", model]
-    process = await asyncio.create_subprocess_exec(*command, cwd=ROOT, env=fleet.env | env, stdout=PIPE, stderr=PIPE)
-    out, err = (text.decode() for text in await process.communicate())
-    rows = {row[0]: row[1] for row in (re.split(r" {2,}", line) for line in out.splitlines()) if row[0] in CHECKS}
-    return process.returncode, rows, out + err
+    done = await fleet.cli(model, env=env, module="ops.hosted")
+    lines = (re.split(r" {2,}", line) for line in done.stdout.splitlines())
+    return done.returncode, {row[0]: row[1] for row in lines if row[0] in CHECKS}, done.stdout + done.stderr
 
 
 @pytest.mark.slow

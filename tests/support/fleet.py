@@ -148,18 +148,19 @@ class Fleet:
         await sweeper.logged("sweeper ready")
         return sweeper
 
-    async def cli(self, *arguments, env=None, stdin=""):
-        process = await self._start(arguments, env, stdin=PIPE if stdin else DEVNULL, stdout=PIPE)
+    async def cli(self, *arguments, env=None, stdin="", module="dispatcher"):
+        process = await self._start(arguments, env, stdin=PIPE if stdin else DEVNULL, stdout=PIPE, module=module)
         out, err = await process.communicate(stdin.encode() or None)
         return CompletedProcess(arguments, process.returncode, out.decode(), err.decode())
 
-    async def _start(self, arguments, env, *, stdin, stdout):
+    async def _start(self, arguments, env, *, stdin, stdout, module="dispatcher"):
         sets_up_python = any(name.startswith("PYTHON") for name in env or ())
         arguments, env = [*map(str, arguments)], self.env | (env or {})
         place = {"cwd": self.folder, "env": env, "stdout": stdout}
-        if self.forks and stdin == DEVNULL and not sets_up_python and env.get("ROLEBOX_DISPATCH_REDIS_URL"):
-            return await Forked.start(arguments, **place)
-        command = [sys.executable, "-P", "-m", "dispatcher", *arguments]
+        if self.forks and stdin == DEVNULL and not sets_up_python:
+            uses_fleet = module == "dispatcher" and env.get("ROLEBOX_DISPATCH_REDIS_URL")
+            return await Forked.start(module, arguments, **place, may_start_stack=not uses_fleet)
+        command = [sys.executable, "-P", "-m", module, *arguments]
         return await asyncio.create_subprocess_exec(*command, stdin=stdin, stderr=PIPE, limit=2**24, **place)
 
     async def told(self, name):
