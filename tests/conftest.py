@@ -27,6 +27,11 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run a sample of every feature's tests")
 
 
+def pytest_xdist_auto_num_workers():
+    """Runs more tests at once than there are cores, since many of them wait for a lease, a timer or a process."""
+    return os.cpu_count() + 2
+
+
 def pytest_collection_modifyitems(config, items):
     """With --quick, keeps the tests that need no `fleet`, and in each file the first test that does.
 

@@ -151,6 +151,7 @@ async def test_a_dead_worker_is_given_up_within_a_lease_although_the_clock_was_s
 
 
 async def test_a_parent_that_empties_while_a_raised_cap_is_applied_goes_on(stage):
+    stage.check_for_leaks = not stage.server.fake  # fakeredis takes many seconds to remove 3,000 tasks
     await stage.set(maxConcurrent=4000, maxActivePerParent=1, maxQueueDepth=4000)
     for kind in ("run", "wait"):
         await asyncio.gather(*(stage.add(f"{kind}-{number}", f"p{number}") for number in range(1500)))
