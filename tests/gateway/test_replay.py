@@ -295,7 +295,8 @@ async def test_a_resumed_handler_and_a_later_step_get_no_answer_that_was_used_up
     d = fleet.client
     kinds = [(name, {"by_key": by_key}) for name in ("checkpoints", "steps") for by_key in (False, True)]
     for name, arguments in [*kinds, ("steps_side_by_side", {}), ("sleeps", {})]:
-        task, before = await d.dispatch(name, arguments, parent="req"), len(provider.calls)
+        before = len(provider.calls)
+        task = await d.dispatch(name, arguments, parent="req")
         if name != "sleeps":
             await fleet.told(f"stopped {task.id}")
             task = await cancel_and_retry(fleet, task)

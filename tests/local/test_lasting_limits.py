@@ -26,6 +26,7 @@ def provider():
 
 @pytest.fixture
 def role(solo, provider, monkeypatch):
+    solo.forks = True  # these tests are about the ledger
     for name, value in solo.env.items():
         if name.endswith("_API_KEY"):
             monkeypatch.setenv(name, value)
