@@ -73,7 +73,7 @@ def right_end(entries: Entries) -> Iterator[str]:
         gave_up = sync and (end["request"] in budgeted or end["tenant"] in limited) and entries["trouble"]
         reasons = {
             None: not is_to_fail or end["ended_at"] is None,
-            "exception": is_to_fail and was_last_try,
+            "exception": (is_to_fail or end.get("lost_a_child")) and was_last_try,
             "command": outcomes["failed"] > end["retries"] and was_last_try,
             "cancelled": task in cancelled,
             "replaced": order.get("key") in replacing,

@@ -7,6 +7,7 @@ old master wrote meanwhile, read from that master's replication stream, and thos
 
 from __future__ import annotations
 
+import re
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -68,7 +69,7 @@ def replicated(entries: Entries) -> Entries:
         return call["batch"] in in_doubt.unknown if call.get("batch") else in_doubt(call, "request")
 
     is_undone = {
-        "accepted": lambda each: each["task"] in in_doubt.unknown and each["task"] not in final,
+        "accepted": lambda each: each["task"] in in_doubt.unknown and not (each["task"] in final or entries["erased"]),
         "ended": is_other_end,
         "told": is_other_end,
         "started": lambda each: in_doubt(each) and each["execution"] != final.get(each["task"], {}).get("execution"),
@@ -81,6 +82,8 @@ def replicated(entries: Entries) -> Entries:
         "kept": lambda each: each["batch"] in in_doubt.unknown,
     }
     left.update({kind: [each for each in entries[kind] if not test(each)] for kind, test in is_undone.items()})
+    left["complaint"] = complaints(entries)
+    left["final"] = [end | {"lost_a_child": _names_one_of(end["message"], in_doubt.unknown)} for end in left["final"]]
     left["notice"] = [*_notices(entries, final, in_doubt)]
     left["call"] = [
         call | {"is_forgotten": is_uncounted(call) or call["batch"] in in_doubt.collected} for call in entries["call"]
@@ -89,6 +92,16 @@ def replicated(entries: Entries) -> Entries:
         bill | {"cost": 0, "unreported": True} if is_uncounted(bill) else bill for bill in entries["billed"]
     ]
     return left
+
+
+def complaints(entries: Entries) -> list[Entry]:
+    """Leaves out the traceback of a handler that waited for a child whose submission was lost."""
+    unknown = {name for loss in entries["lost"] for name in loss["unknown"]}
+    return [each for each in entries["complaint"] if not _names_one_of(each["line"], unknown)]
+
+
+def _names_one_of(error: str | None, unknown: set[str]) -> bool:
+    return not unknown.isdisjoint(re.findall(r"task '([^']+)' is unknown", error or ""))
 
 
 def _notices(entries: Entries, final: dict[str, Entry], in_doubt: _Doubts) -> Iterator[Entry]:

@@ -115,7 +115,7 @@ class Request:
         order = self.order(subagent, sync=True)
         options = self.options | options_of(subagent, order) | {"task_id": order["name"], "attended": True}
         with suppress(TaskFailedError, BudgetExceededError):  # its end is judged like any other
-            await self.client.run(subagent, order, **options)
+            await self.unless_lost(self.client.run(subagent, order, **options))
         with suppress(NotFoundError):  # it was refused
             task = await self.client.get(order["name"])
             self.accepted(task.id, subagent, order, sync=True)
@@ -156,7 +156,7 @@ class Request:
         self.record.add("ended", task=task.id, state=task.state, ended_at=task.ended_at, late_ms=late_ms)
         return task
 
-    async def unless_lost(self, work: Awaitable[None]) -> None:
+    async def unless_lost(self, work: Awaitable[object]) -> None:
         """These errors are right only if a failover has undone what the work builds on."""
         since = time.monotonic()
         try:

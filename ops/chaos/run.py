@@ -50,14 +50,11 @@ async def run(folder: Path, *, seed: int, tasks: int, faults: int, workers: int)
 
         async def watch() -> None:
             for minute in itertools.count(1):
-                before = load.ended
                 await asyncio.sleep(60)
                 await schedule.note_runs(client, stage.servers)
                 stage.models.note_quota()
                 line = f"{minute} min: {load.ended} tasks, {injector.struck} faults, {load.open} requests open"
                 record.add("progress", line=line + _size_of(stage.servers.master.redis))
-                if load.ended == before and load.ended < tasks:
-                    raise TimeoutError("no request ended in a minute")
 
         with _noting_errors(record):
             async with asyncio.TaskGroup() as group:

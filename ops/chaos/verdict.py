@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from ops.chaos.judge import AT_THE_END, OF_A_REQUEST, SO_FAR, run_checks
 from ops.chaos.limits import limits_hold, peaks, spans_after
-from ops.chaos.losses import counted, replicated
+from ops.chaos.losses import complaints, counted, replicated
 from ops.chaos.record import Entries, Entry, latest
 from ops.chaos.summary import Summary
 
@@ -87,7 +87,8 @@ class Verdict:
         self._found(f"limits_hold: {line}" for line in limits_hold(found))
         self._summary.add_peaks(found.values())
         self._spans.update(spans_after(spans, until))
-        self._found(run_checks(SO_FAR, self._whole(self._fleet)))
+        logged = [each for each in complaints(self._fleet) if each["at"] < until]
+        self._found(run_checks(SO_FAR, ChainMap({"complaint": logged}, self._whole(self._fleet))))  # type: ignore[arg-type]
 
     def _judge_request(self, name: str) -> None:
         seen = self._open.pop(name)

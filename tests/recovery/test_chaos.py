@@ -266,6 +266,17 @@ def test_a_failover_may_lose_only_a_task_that_the_replica_never_had(unknown):
     assert violations(record) == ([] if unknown else ["one_end: c is lost"])
 
 
+@pytest.mark.parametrize("unknown", [["c"], []])
+def test_a_parent_may_fail_for_want_of_a_child_only_if_that_was_lost(unknown):
+    record, error = sound_record(), "NotFoundError: task 'c' is unknown or expired"
+    for kind in ("final", "ended", "notice", "told"):
+        record[kind][0]["state"] = "error"
+    record["final"][0] |= {"code": "exception", "message": error}
+    record["complaint"].append({"pid": 1, "line": error})
+    record["lost"].append({"since": 6, "at": 8, "names": ["c"], "unknown": unknown})
+    assert [line.partition(":")[0] for line in violations(record)] == ([] if unknown else ["nothing_left", "right_end"])
+
+
 def test_the_end_that_stands_after_a_failover_owes_a_notice_and_a_report_of_its_own():
     lose_an_end(record := sound_record())
     del record["notice"][1], record["told"][0]
