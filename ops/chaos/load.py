@@ -100,7 +100,8 @@ class Load:
     async def _in_bulk(self) -> None:
         rng, live = random.Random(f"bulk {self._seed}"), set[asyncio.Task[None]]()
         for number in itertools.count():
-            kind, tenant = _steps if number % 4 else _many, rng.choice([None, *TENANTS])
+            kind = _steps if number % 4 else _many
+            tenant = rng.choice([None, *RIVALS])  # under a cap or a daily limit, these would pile up
             live.add(self._group.create_task(self._serve(f"{kind.__name__[1:]}{number}", tenant, kind)))
             while number:
                 if await self._ends_within(0.1):

@@ -134,7 +134,7 @@ class Servers:
     async def _promote(self, proxies: Sequence[Proxy]) -> None:
         old, new = self.master, self._replica
         old.kill()
-        new.redis.config_set("masterauth", "")
+        new.redis.config_set("masterauth", "", "appendfsync", "always")
         for proxy in proxies:
             proxy.silent_port = None
         await _until(lambda: self._sentinel.execute_command("SENTINEL FAILOVER", SERVICE))
@@ -145,7 +145,7 @@ class Servers:
         await asyncio.to_thread(old.start)
 
     def _replica_options(self) -> tuple[object, ...]:
-        return (*_OPTIONS, "--replicaof", "127.0.0.1", self.master.port)
+        return (*_OPTIONS, "--appendfsync", "no", "--replicaof", "127.0.0.1", self.master.port)
 
 
 def _replication_stream(port: int, history: str, since: int, until: int) -> bytes:
