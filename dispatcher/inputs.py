@@ -64,11 +64,12 @@ async def with_inputs(store: Store, sources: Sequence[Source], submit: Callable[
 
     Redis checks the inputs last, so nothing is uploaded for a task that it refuses for another reason.
     """
-    try:
-        return await submit()
-    except MissingInputsError as missing:
-        by_digest = {source.pointer.digest: source for source in sources}
-        await upload(store, [by_digest[digest] for digest in dict.fromkeys(missing.digests)])
+    for _ in range(2):  # a failover can lose the first upload
+        try:
+            return await submit()
+        except MissingInputsError as missing:
+            by_digest = {source.pointer.digest: source for source in sources}
+            await upload(store, [by_digest[digest] for digest in dict.fromkeys(missing.digests)])
     return await submit()
 
 

@@ -51,6 +51,7 @@ async def run(folder: Path, *, seed: int, tasks: int, faults: int, workers: int)
         async def watch() -> None:
             for minute in itertools.count(1):
                 await asyncio.sleep(60)
+                await schedule.erase_noted(client)
                 await schedule.note_runs(client, stage.servers)
                 stage.models.note_quota()
                 line = f"{minute} min: {load.ended} tasks, {injector.struck} faults, {load.open} requests open"
@@ -117,13 +118,20 @@ class _Schedule:
         self._record = record
         self._since_ms = time.time() * 1000
         self._noted = set[str]()
+        self._stored: list[str] = []
 
     async def note_runs(self, client: Dispatcher, servers: Servers) -> None:
         for run in await servers.durably(partial(client.tasks, subagent="tick", limit=1000)):
             if run.ended and run.id not in self._noted:
                 self._noted.add(run.id)
+                self._stored.append(run.id)
                 times = {"created_at": run.created_at, "ended_at": run.ended_at}
                 self._record.add("run", task=run.id, state=run.state, tenant=None, **times)
+
+    async def erase_noted(self, client: Dispatcher) -> None:
+        """Retention puts off a run whose report is still stored, and the end of the chaos run would wait for that."""
+        stored, self._stored = self._stored, []
+        await asyncio.gather(*map(client.erase, stored))
 
     async def end(self, stage: Stage, client: Dispatcher) -> None:
         """Removes the schedule, and waits for the fleet's own tasks to end."""
@@ -163,7 +171,8 @@ async def _note_what_is_held(redis: Any, record: Record) -> None:
 
 
 async def _note_what_is_left(redis: Any, client: Dispatcher, record: Record) -> None:
-    problems = []
+    problems, retentions = [], [f"{kind}RetentionMs" for kind in ("result", "unread", "session", "budget")]
+    await client.set_config(dict.fromkeys(retentions, 3_600_000))  # so that no key goes while they are read
     try:
         await asyncio.to_thread(check_invariants, redis)
     except AssertionError as error:
@@ -174,9 +183,10 @@ async def _note_what_is_left(redis: Any, client: Dispatcher, record: Record) -> 
         record.add("problem", problem=problem)
     redis.save()  # for study, should there be a violation
     shutil.copy(Path(redis.config_get("dir")["dir"], "dump.rdb"), record.folder)
-    await client.set_config({f"{kind}RetentionMs": 1 for kind in ("result", "unread", "session", "budget")})
+    await client.set_config(dict.fromkeys(retentions, 1))
+    few = _FEW_KEYS + len(redis.keys("dispatch:erasure:*"))
     keys, deadline = redis.dbsize(), time.monotonic() + _STALL_SECONDS
-    while time.monotonic() < deadline and (keys > _FEW_KEYS or _left(redis)):
+    while time.monotonic() < deadline and (keys > few or _left(redis)):
         await asyncio.sleep(0.2)
         if (now := redis.dbsize()) < keys:
             keys, deadline = now, time.monotonic() + _STALL_SECONDS

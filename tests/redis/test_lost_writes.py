@@ -115,3 +115,18 @@ async def test_a_map_reads_the_steps_that_take_the_place_of_lost_ones(forgetful)
     await eventually(lambda: fleet.client.tasks(subagent="child", state="completed"))
     fleet.open("a again")
     assert (await asyncio.wait_for(run, 30)).results == ["a", "b"]
+
+
+async def test_an_input_whose_upload_is_lost_is_sent_again(stage, monkeypatch):
+    store, uploads = stage.client._store, []
+    upload = store.stage_blob
+
+    async def lose_the_first(*arguments, **owner):
+        uploads.append(digest := await upload(*arguments, **owner))
+        if len(uploads) == 1:
+            stage.redis.delete(f"dispatch:blob:{digest}", "dispatch:blobs")
+        return digest
+
+    monkeypatch.setattr(store, "stage_blob", lose_the_first)
+    await stage.client.dispatch("a", "", parent="req", inputs={"notes": "text"})
+    assert len(uploads) == 2
