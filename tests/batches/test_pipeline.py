@@ -65,7 +65,7 @@ def test_a_prompt_that_cannot_be_made_says_why(template, message):
         (["review"], "stage 1: expected an object"),
         ([{"prompt": "x"}], "stage 1: it needs a name"),
         ([{"name": "a.b"}], "stage 1: it needs a name"),
-        ([{"name": "item"}], "kept for the placeholder"),
+        ([{"name": "item"}], "reserved for the placeholder"),
         ([{"name": "a"}, {"name": "a"}], "stage 2: the name 'a' is taken"),
         ([{"name": "a", "promt": "x"}], "did you mean 'prompt'?"),
         ([{"name": "a", "prompt": {"item": None}}], "prompt must be text"),

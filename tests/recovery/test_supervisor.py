@@ -4,6 +4,8 @@ import asyncio
 import json
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -264,3 +266,16 @@ async def test_code_that_blocks_the_loop_but_makes_progress_finishes_and_makes_n
     busy = await fleet.client.wait(await fleet.client.dispatch("busy", "4", parent="req"), 60)
     (fleet.folder / "done").touch()
     assert [(task.state, task.attempts) for task in await ended(fleet, [patient, busy])] == [("completed", 1)] * 2
+
+
+def test_a_process_does_not_outlive_a_supervisor_that_dies_as_it_forks():
+    program = """
+import os, signal, subprocess
+from workers.process.supervisor import Supervisor
+
+subprocess.Popen = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)  # in place of starting the guard
+with Supervisor() as supervisor:
+    supervisor.start(lambda _: print("it ran unguarded"))
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (-signal.SIGKILL, "", "")

@@ -123,7 +123,7 @@ async def test_a_message_does_not_wake_a_task_that_ends_while_it_is_on_its_way(s
         ([agent("a", canStart=["reprot"]), REPORT], {}, "subagent a: canStart: .*report"),
         ([agent("a", agent("x"), canStart="x"), agent("b", agent("x"))], {}, "any of a--x, b--x"),
         ([REPORT | {"canStart": "report"}], {}, "canStart is for an agent"),
-        ([REPORT], {"canStart": "report"}, "the planner can start them all"),
+        ([REPORT], {"canStart": "report"}, "canStart belongs to a subagent"),
     ],
 )
 def test_a_can_start_that_cannot_be_meant_is_refused(tmp_path, subagents, top, message):

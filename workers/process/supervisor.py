@@ -42,6 +42,7 @@ ProcessEvent = Literal[
 ]
 # What a supervisor sends to a child process.
 Order = Literal[
+    "start",  # its guard is running, so it may begin
     "stop",  # let the tasks run for the grace period, and exit
     "hurry",  # hand every task back, and exit
     "retire",  # let the tasks finish, however long that takes, and exit
@@ -231,7 +232,7 @@ class ChildProcess:
         ours, theirs = Pipe()
         self.channel = Channel(ours, deadline)
         self.channel.deadline = math.inf
-        folder = scratch.name_folder()
+        folder, supervisor = scratch.name_folder(), os.getpid()
 
         _flush()
         # A signal between the fork and `after_fork` would run the supervisor's handler in the child process.
@@ -239,7 +240,7 @@ class ChildProcess:
         if not (pid := os.fork()):
             ours.close()
             scratch.folder = folder
-            _run_forked(main, Channel(theirs, deadline), after_fork)
+            _run_forked(main, Channel(theirs, deadline), after_fork, supervisor)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         theirs.close()
         self.pid = pid
@@ -250,6 +251,7 @@ class ChildProcess:
             env={"PATH": f"{os.defpath}:{os.environ.get('PATH', '')}"},
             start_new_session=True,
         )
+        self.channel.send("start")
 
     @property
     def ready(self) -> bool:
@@ -295,12 +297,15 @@ class ChildProcess:
         self.channel.connection.close()
 
 
-def _run_forked(main: Callable[[Channel], None], channel: Channel, after_fork: Callable[[], None]) -> NoReturn:
+def _run_forked(
+    main: Callable[[Channel], None], channel: Channel, after_fork: Callable[[], None], supervisor: int
+) -> NoReturn:
     """Runs `main` and exits, without returning into the supervisor's code or waiting for any thread."""
     status = 1
     try:
         os.setsid()
         after_fork()
+        _wait_for_guard(channel, supervisor)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         main(channel)
         channel.send("finished")
@@ -316,6 +321,17 @@ def _run_forked(main: Callable[[Channel], None], channel: Channel, after_fork: C
             _flush()
         finally:
             os._exit(status)
+
+
+def _wait_for_guard(channel: Channel, supervisor: int) -> None:
+    """Exits if the supervisor died before both the guard and this process's group existed, as nobody would kill it."""
+    try:
+        channel.connection.poll(None)
+        channel.connection.recv()
+    except (EOFError, OSError):
+        os._exit(1)
+    if os.getppid() != supervisor:
+        os._exit(1)
 
 
 def _flush() -> None:
