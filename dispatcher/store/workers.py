@@ -70,6 +70,7 @@ class Outcome:
     wake_at: int | None = None  # of a task that is handed back: when the first of its handler's open sleeps ends
     asleep: bool = False  # the task has nothing to do until `wake_at`
     misfit: str | None = None  # the handler's signature, if the task's arguments did not fit it
+    items: tuple[int, int] | None = None  # how many of a batch's items its worker saw done, and failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -246,11 +247,9 @@ class Maintenance(Part):
 
 def _report(outcome: Outcome) -> dict[str, Any]:
     fields = {"id": outcome.claim.task_id, "token": outcome.claim.token, **outcome.output}
-    for name in ("state", "code", "message", "activity", "mail_read", "version", "retry_ms"):
+    for name in ("state", "code", "message", "activity", "mail_read", "version", "retry_ms", "misfit", "items"):
         if (value := getattr(outcome, name)) is not None:
             fields[name] = value
-    if outcome.misfit:
-        fields["misfit"] = outcome.misfit
     if outcome.wake_at:
         fields |= {"wake_at": outcome.wake_at, "asleep": outcome.asleep}
     return fields

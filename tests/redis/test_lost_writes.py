@@ -4,9 +4,12 @@ import asyncio
 
 import pytest
 
+from dispatcher.config import load_role
+from dispatcher.store.workers import Workers
 from tests.support.fleet import eventually
 from tests.support.outages import NO_TIMERS, fleet_on
 from tests.support.servers import RedisServer
+from workers.process.worker import run_worker
 
 HANDLERS = """
     from tests.support.gates import gate, tell
@@ -130,3 +133,36 @@ async def test_an_input_whose_upload_is_lost_is_sent_again(stage, monkeypatch):
     monkeypatch.setattr(store, "stage_blob", lose_the_first)
     await stage.client.dispatch("a", "", parent="req", inputs={"notes": "text"})
     assert len(uploads) == 2
+
+
+@pytest.mark.parametrize("subagent", ["echo", "fail"])
+async def test_a_batch_does_not_end_on_steps_that_are_lost_just_before_its_outcome(fleet, monkeypatch, subagent):
+    with RedisServer() as server:
+        async with fleet_on(server, fleet) as fleet:
+            fleet.role(leaseMs=60_000)
+            await fleet.publish()
+            await fleet.client.pause()
+            exchange, outcomes = Workers.exchange, []
+
+            async def go_back_before_the_first_end(self, worker, call, nonce, reports, *more, **named):
+                if ends := [each for each in reports if each.claim.task_id == "batch" and each.state]:
+                    outcomes.extend(ends)
+                    if len(outcomes) == 1:
+                        go_back(fleet)
+                return await exchange(self, worker, call, nonce, reports, *more, **named)
+
+            monkeypatch.setattr(Workers, "exchange", go_back_before_the_first_end)
+            stop, role = asyncio.Event(), load_role(fleet.folder, env=fleet.env)
+            worker = asyncio.create_task(run_worker(role, fleet.url, fleet.namespace, stop=stop, grace=0))
+            await fleet.client.start_batch(["x"], [{"name": "s", "subagent": subagent}], task_id="batch")
+            await eventually(lambda: fleet.client.tasks(child_of="batch"))
+            fleet.redis.save()
+            await fleet.client.resume()
+            await eventually(lambda: outcomes)
+            await fleet.client.resume()
+            batch = await fleet.client.wait("batch", 30)
+            [step] = await fleet.client.tasks(child_of="batch")
+            stop.set()
+            await worker
+            assert step.state == ("completed" if subagent == "echo" else "error")
+            assert (len(outcomes), batch.items.done + batch.items.failed) == (2, 1)

@@ -97,6 +97,7 @@ class Attempt:
         self.stopped: Stop | None = None
         self.abandoned = False
         self.misfit: str | None = None  # the handler's signature, if the arguments did not fit it
+        self.items: tuple[int, int] | None = None  # done and failed, once all of a batch's items are over
         self.asleep = False  # it was stopped because its handler sleeps
         self.wake_at: int | None = None  # when the first sleep ends that was open as it was stopped
         self._sleeps: list[int] = []  # when each open sleep ends, by the clock of Redis

@@ -66,6 +66,7 @@ class Runner:
             while not await Driver(attempt, feed, watch).drive():
                 log.warning("Redis has lost steps of the batch; reading it again")
                 feed = await open_feed()
+        attempt.items = feed.done, len(feed.failed)
         summary = f"{feed.done} of {feed.total} items completed"
         if not feed.failed:
             return summary

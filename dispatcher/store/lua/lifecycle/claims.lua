@@ -156,12 +156,20 @@ local function pass_on(task, signature)
   return true
 end
 
+-- Returns whether Redis has all that an outcome rests on: its output, and the batch's `items` that the worker saw done
+-- and failed. A failover can lose those after the worker has read them.
+local function is_borne_out(task, outcome)
+  local items = outcome.items
+  if items and ((task.done or 0) < items[1] or (task.failed or 0) < items[2]) then return false end
+  return content.output_is_whole(task, outcome)
+end
+
 -- Applies an outcome that is no plain completion: the task ends, waits for another attempt, sleeps, or is handed back.
 local function apply_outcome(task, outcome)
   if outcome.misfit and tasks.live(task) and pass_on(task, outcome.misfit) then return end
   if outcome.retry_ms and tasks.live(task) then return retry_later(task, outcome) end
   if outcome.asleep and tasks.live(task) then return sleep_until(task, outcome.wake_at) end
-  if not outcome.state or not content.output_is_whole(task, outcome) then
+  if not outcome.state or not is_borne_out(task, outcome) then
     return claims.take_back(task, false, nil, outcome.wake_at)
   end
   store_output(task, outcome)
@@ -198,7 +206,7 @@ local function apply_outcomes(outcomes)
     if task then
       if outcome.activity then task.activity = outcome.activity end
       local has_completed = outcome.state == 'completed' and not (outcome.retry_ms or task.ended_at)
-        and content.output_is_whole(task, outcome)
+        and is_borne_out(task, outcome)
       if has_completed and entry.isolate(store_output, task, outcome) then
         completed[#completed + 1] = task
       else
