@@ -272,13 +272,15 @@ async def test_failures_are_tried_again_until_a_part_of_the_answer_has_been_pass
     agent, calls = await program(fleet, parent="other"), len(provider.calls)
     fails_once(Reply("half and half", chunks=2, after_chunks=1, stream_error="overloaded_error"))
     assert (await agent.call(MESSAGES, stream=True)).text.endswith('"message": "overloaded_error"}}\n\n')
-    fails_once(Reply("half and half", chunks=2, after_chunks=1, drop=True))
-    with pytest.raises(httpx2.RemoteProtocolError):
-        await agent.call(stream=True)
+    for path, how in ((CHAT, "drop"), (CHAT, "end_early"), (MESSAGES, "end_early"), (RESPONSES, "end_early")):
+        fails_once(Reply("half and half", chunks=2, after_chunks=1, **{how: True}))
+        with pytest.raises(httpx2.RemoteProtocolError):
+            await agent.call(path, stream=True)
+        assert (await agent.call(path)).status_code == 200
     fails_once(Reply("no such parameter", status=400))
     rejected = await agent.call()
     assert (rejected.status_code, rejected.json()["error"]["message"]) == (400, "no such parameter")
-    assert len(provider.calls) == calls + 3
+    assert len(provider.calls) == calls + 10
 
 
 async def test_an_error_after_the_pings_cannot_pass_for_an_answer(fleet, provider):

@@ -258,7 +258,8 @@ async def test_only_a_whole_answer_is_kept_and_a_repeat_after_a_failure_takes_it
     provider.script = lambda call: failures.pop(0) if failures else f"whole {call.number}"
     first = await program(fleet)
     assert (await first.call(stream=True)).status_code == 400
-    assert "whole" not in (await first.call(MESSAGES, stream=True)).text
+    with pytest.raises(httpx2.RemoteProtocolError):
+        await first.call(MESSAGES, stream=True)
     assert "whole 2" in (await first.call(stream=True)).text
     assert "whole 3" in (await first.call(MESSAGES, stream=True)).text
 

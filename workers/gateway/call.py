@@ -383,8 +383,8 @@ class Relay:
         hide_usage: bool,
     ) -> None:
         splitter, unsent, is_first = EventSplitter(), bytearray(), True
-        is_ending = is_over = False
-        while chunk := await self._next_chunk(response, headers, unsent if is_ending else None, is_over=is_over):
+        is_ending = has_last_event = False
+        while chunk := await self._next_chunk(response, headers, unsent if is_ending else None, has_last_event):
             self._on_progress()
             for event in splitter.split(chunk):
                 data = data_of(event) if answer else {}
@@ -398,7 +398,7 @@ class Relay:
                         self.reply.stop_keeping_alive()
                 unsent += event
                 is_ending = bool(self.recording and answer and answer.is_complete and not answer.error)
-                is_over |= is_ending and ends_stream(event, data)
+                has_last_event |= ends_stream(event, data)
             # Keep back the stream from an error on: there may be another try, or a key to hide.
             if unsent and not (answer and answer.error) and not self.check_whole_reply and not is_ending:
                 if self.recording:
@@ -407,16 +407,20 @@ class Relay:
                 unsent.clear()
         if answer and answer.error:
             raise self._failed_within(response, headers, bytes(unsent + splitter.rest), answer, is_first=is_first)
+        has_last_event |= ends_stream(rest := bytes(splitter.rest), data_of(rest))
+        if answer and not (isinstance(answer, UsageReader) or answer.is_complete or has_last_event):
+            # If this ended in an orderly way for the client too, most SDKs would take half an answer for a whole one.
+            raise self._failed(from_connection("the stream ended before the answer"))
         await self._finish(200, headers, bytes(unsent + splitter.rest))
 
     async def _next_chunk(
-        self, response: aiohttp.ClientResponse, headers: Headers, ending: bytearray | None, *, is_over: bool
+        self, response: aiohttp.ClientResponse, headers: Headers, ending: bytearray | None, has_last_event: bool
     ) -> bytes:
         """Returns more of a stream, or nothing at its end. `ending` is the end of the answer, if it is being kept back.
 
-        After the last event (`is_over`), it does not matter how or whether the provider closes the stream.
+        After the last event, it does not matter how or whether the provider closes the stream.
         """
-        if is_over:
+        if has_last_event and ending is not None:
             with suppress(TimeoutError, aiohttp.ClientError):
                 async with asyncio.timeout(_LINGER_SECONDS):
                     return await response.content.read()
