@@ -70,13 +70,14 @@ class TaskVerbs(Client):
 
     async def _changes(self, task_id: str, deadline: float = math.inf) -> AsyncGenerator[Task, None]:
         """Yields the task, and again whenever it or its transcript may have changed, until it ends or time is up."""
+        let_go_by = math.inf
         with self._store.signals.watch("task", task_id) as watch:
             while True:
                 task, poll_seconds = await self._get_and_expire(task_id)
-                if task.ended:
-                    deadline = min(deadline, time.monotonic() + _LET_GO_SECONDS)
+                # An ended task can be live again: a batch that is retried, or any task whose end a failover has lost.
+                let_go_by = min(let_go_by, time.monotonic() + _LET_GO_SECONDS) if task.ended else math.inf
                 yield task
-                left = deadline - time.monotonic()
+                left = min(deadline, let_go_by) - time.monotonic()
                 if left <= 0 or (task.ended and not task.worker):
                     return
                 await watch.changed(min(left, poll_seconds))

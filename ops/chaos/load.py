@@ -161,11 +161,15 @@ class Load:
             self._group.create_task(self._finishes(request.erase, name, _MAP_SECONDS))
 
     async def _finishes(self, step: Callable[[], Awaitable[None]], name: str, seconds: float) -> bool:
+        work = asyncio.ensure_future(step())
         try:
-            await asyncio.wait_for(step(), seconds)
+            await asyncio.wait_for(asyncio.shield(work), seconds)
         except Exception as error:
             self._record.add("problem", problem=f"{name} broke off: {error!r}", trace=traceback.format_exc())
             return False
+        finally:
+            if work.cancel():  # `map` goes on after one cancel, for as long as its steps take
+                asyncio.get_running_loop().call_later(1, work.cancel)
         return True
 
     async def _raise_daily_limit(self) -> None:

@@ -1,9 +1,11 @@
 """Redis loses writes that it has acknowledged, as in a failover. Here it restarts from an earlier snapshot."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
+from dispatcher.client import tasks as client_tasks
 from dispatcher.config import load_role
 from dispatcher.store.workers import Workers
 from tests.support.fleet import eventually
@@ -166,3 +168,21 @@ async def test_a_batch_does_not_end_on_steps_that_are_lost_just_before_its_outco
             await worker
             assert step.state == ("completed" if subagent == "echo" else "error")
             assert (len(outcomes), batch.items.done + batch.items.failed) == (2, 1)
+
+
+async def test_a_wait_goes_on_if_the_end_that_it_has_seen_is_lost(stage, monkeypatch):
+    await stage.add("t")
+    await stage.claim()
+    running, get, reads = await stage.client.get("t"), stage.client.get, []
+
+    async def cancelled_at_first(task_id):
+        reads.append(task_id)
+        if len(reads) == 1:  # its worker has yet to let go
+            return replace(running, state="cancelled", ended_at=running.started_at)
+        if len(reads) == 8:  # after it would have given up on that worker
+            await stage.finish("t")
+        return await get(task_id)
+
+    monkeypatch.setattr(stage.client, "get", cancelled_at_first)
+    monkeypatch.setattr(client_tasks, "_POLL_SECONDS", 0.15)
+    assert (await stage.client.wait("t")).state == "completed"
