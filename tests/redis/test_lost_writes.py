@@ -1,6 +1,7 @@
 """Redis loses writes that it has acknowledged, as in a failover. Here it restarts from an earlier snapshot."""
 
 import asyncio
+import json
 from dataclasses import replace
 
 import pytest
@@ -31,6 +32,9 @@ HANDLERS = """
         ended.add(ctx.prompt)
         return ctx.prompt
 
+    async def asker(ctx):
+        return await ctx.ask("May I?")
+
     async def spender(ctx):
         async with ctx.spend(cost=0.6) as spend:
             tell("spending", ctx.attempt)
@@ -47,7 +51,7 @@ HANDLERS = """
 async def forgetful(fleet):
     with RedisServer() as server:
         async with fleet_on(server, fleet) as fleet:
-            names = ("parent", "child", "spender")
+            names = ("parent", "child", "spender", "asker")
             subagents = [{"name": name, "handler": f"handlers.py:{name}", "model": "local/m"} for name in names]
             limits = {"maxConcurrent": 1, "syncReservedSlots": 0, "leaseMs": 60_000}
             fleet.role(subagents, handlers=HANDLERS, **limits | NO_TIMERS)
@@ -186,3 +190,18 @@ async def test_a_wait_goes_on_if_the_end_that_it_has_seen_is_lost(stage, monkeyp
     monkeypatch.setattr(stage.client, "get", cancelled_at_first)
     monkeypatch.setattr(client_tasks, "_POLL_SECONDS", 0.15)
     assert (await stage.client.wait("t")).state == "completed"
+
+
+async def test_a_question_whose_answer_is_lost_as_its_task_resumes_is_open_again(forgetful):
+    fleet = forgetful
+    task = await fleet.client.dispatch("asker", "", parent="req")
+    [question] = await eventually(fleet.client.approvals)
+    await fleet.client.dispatch("child", "end", parent="other")  # it takes the only slot, so the asker must wait
+    await eventually(lambda: fleet.client.tasks(subagent="child", state="running"))
+    await fleet.client.answer(question, "yes")
+    await eventually(lambda: json.loads(fleet.redis.get(f"dispatch:task:{task.id}")).get("at") == "queue")
+    fleet.redis.delete(f"dispatch:asked:{task.id}", *fleet.redis.keys("dispatch:journal:*"))
+    fleet.open("end")
+    [again] = await eventually(fleet.client.approvals)
+    await fleet.client.answer(again, "still yes")
+    assert await fleet.client.result(await fleet.client.wait(task, 30)) == "still yes"

@@ -266,7 +266,7 @@ class Person:
             answer = first = await self._store.attempts.ask_person(self._claim, key, request, use=True)
             if first.is_new:
                 self._transcript.approval(text, tool=tool)
-            if first.state == "open":
+            while answer.state == "open":  # a second time, if a failover has lost the decision
                 async with self._parking.parked():
                     await self._until_closed(key, request)
                 # Use the approval only once the task has a slot again, or a task lost in the queue would waste it.
