@@ -30,6 +30,12 @@ class Mail:
 
 
 @dataclass(frozen=True, slots=True)
+class CheckpointReply:
+    saves: int  # how many checkpoints the task has made
+    is_idle: bool  # it has nothing to read, and no child to wait for
+
+
+@dataclass(frozen=True, slots=True)
 class Answer:
     """The state of an approval or a question that a task has put to a person."""
 
@@ -109,24 +115,20 @@ class Attempts(Part):
         """Asks for a slot again, and says whether the task has one."""
         return bool(await self._call("resume", claim))
 
-    async def checkpoint(self, claim: Claim, fields: Mapping[str, Any], patch: PackedPatch | None = None) -> bool:
-        """Saves progress in one step: any of the fields that the Redis function `checkpoint` takes.
-
-        Returns whether the task has nothing to read and no child to wait for.
-        """
+    async def checkpoint(
+        self, claim: Claim, fields: Mapping[str, Any], patch: PackedPatch | None = None
+    ) -> CheckpointReply:
+        """Saves progress in one step: any of the fields that the Redis function `checkpoint` takes."""
         entries = [part for entry in fields.get("entries", ()) for part in ("entries[]", as_bytes(entry))]
         more = patch.as_arguments() if patch else ()
         short = {**as_claim(claim), **fields, "entries": None}
-        return bool(await self._redis.call_with("checkpoint", short, *entries, *more))
+        return CheckpointReply(**await self._redis.call_with("checkpoint", short, *entries, *more))
 
     async def open_checkout(self, claim: Claim, repo: str, head: str | None = None) -> tuple[str, bytes]:
         """Returns the commit and the patch that a checkout starts from. With no `head` to offer, there may be none."""
         arguments = [encode({**as_claim(claim), "repo": repo, "head": head})]
         reply, found = await self._redis.send("open_checkout", arguments, binary=True)
         return dict(json.loads(reply)).get("commit", ""), zlib.decompress(found[0]) if found else b""
-
-    async def save_patch(self, claim: Claim, patch: PackedPatch) -> None:
-        await self._redis.call_with("save_patch", as_claim(claim), *patch.as_arguments())
 
     async def position(self, claim: Claim) -> list[str]:
         """Returns the parts of the position in the journal that the task's checkpoint saved."""

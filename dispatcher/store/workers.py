@@ -65,12 +65,13 @@ class Outcome:
     activity: str | None = None
     mail_read: int | None = None
     version: str | None = None  # of the subagent
-    retry_ms: int | None = None  # if set, the retry policy gives the task another attempt after this long
     output: dict[str, Any] = field(default_factory=dict)  # what `store_output` returned
+    saves: int | None = None  # how many checkpoints Redis has said that the task has made
+    items: tuple[int, int] | None = None  # how many of a batch's items its worker saw done, and failed
+    retry_ms: int | None = None  # if set, the retry policy gives the task another attempt after this long
     wake_at: int | None = None  # of a task that is handed back: when the first of its handler's open sleeps ends
     asleep: bool = False  # the task has nothing to do until `wake_at`
     misfit: str | None = None  # the handler's signature, if the task's arguments did not fit it
-    items: tuple[int, int] | None = None  # how many of a batch's items its worker saw done, and failed
 
 
 @dataclass(frozen=True, slots=True)
@@ -247,7 +248,18 @@ class Maintenance(Part):
 
 def _report(outcome: Outcome) -> dict[str, Any]:
     fields = {"id": outcome.claim.task_id, "token": outcome.claim.token, **outcome.output}
-    for name in ("state", "code", "message", "activity", "mail_read", "version", "retry_ms", "misfit", "items"):
+    for name in (
+        "state",
+        "code",
+        "message",
+        "activity",
+        "mail_read",
+        "version",
+        "retry_ms",
+        "misfit",
+        "items",
+        "saves",
+    ):
         if (value := getattr(outcome, name)) is not None:
             fields[name] = value
     if outcome.wake_at:

@@ -73,7 +73,7 @@ def replicated(entries: Entries) -> Entries:
         "ended": is_other_end,
         "told": is_other_end,
         "started": lambda each: in_doubt(each) and each["execution"] != final.get(each["task"], {}).get("execution"),
-        "step_finished": lambda each: in_doubt(each, "origin"),
+        "step_finished": in_doubt,
         "answer": in_doubt,
         "refunded": in_doubt,
         "streamed": in_doubt,

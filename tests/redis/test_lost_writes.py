@@ -32,6 +32,15 @@ HANDLERS = """
         ended.add(ctx.prompt)
         return ctx.prompt
 
+    async def saver(ctx):
+        tell("began", ctx.attempt)
+        await gate("save")
+        await ctx.checkpoint("first")
+        tell("saved", 1)
+        await gate("go on")
+        if ctx.prompt == "twice":
+            await ctx.checkpoint("second")
+
     async def asker(ctx):
         return await ctx.ask("May I?")
 
@@ -51,7 +60,7 @@ HANDLERS = """
 async def forgetful(fleet):
     with RedisServer() as server:
         async with fleet_on(server, fleet) as fleet:
-            names = ("parent", "child", "spender", "asker")
+            names = ("parent", "child", "spender", "asker", "saver")
             subagents = [{"name": name, "handler": f"handlers.py:{name}", "model": "local/m"} for name in names]
             limits = {"maxConcurrent": 1, "syncReservedSlots": 0, "leaseMs": 60_000}
             fleet.role(subagents, handlers=HANDLERS, **limits | NO_TIMERS)
@@ -205,3 +214,17 @@ async def test_a_question_whose_answer_is_lost_as_its_task_resumes_is_open_again
     [again] = await eventually(fleet.client.approvals)
     await fleet.client.answer(again, "still yes")
     assert await fleet.client.result(await fleet.client.wait(task, 30)) == "still yes"
+
+
+@pytest.mark.parametrize("saves", ["once", "twice"])
+async def test_a_task_neither_ends_nor_saves_on_top_of_a_checkpoint_that_is_lost(forgetful, saves):
+    fleet = forgetful
+    task = await fleet.client.dispatch("saver", saves, parent="req")
+    await fleet.told("began")
+    fleet.redis.save()
+    fleet.open("save")
+    await fleet.told("saved")
+    go_back(fleet)
+    fleet.open("go on", "save", "go on")
+    task = await fleet.client.wait(task, 30)
+    assert (task.state, task.attempts, fleet.untold("began")) == ("completed", 1, ["1"])

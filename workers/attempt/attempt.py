@@ -64,6 +64,7 @@ class Attempt:
 
     checkout: Checkout | None = None  # if its subagent has a `repo`
     unsaved_patch: PackedPatch | None = None  # the latest snapshot, until it is saved
+    saves: int | None = None  # as in the reply to its latest checkpoint
     _patch: bytes | None = None
 
     def __init__(self, host: Host, job: Job, tracer: Tracer | None) -> None:
@@ -235,12 +236,19 @@ class Attempt:
         activity = self.progress.activity_text()
         fields = {"checkpoint": fitted, "activity": activity, **more}
         cursors = {"mail_read": self.mailbox.messages_taken, "inbox_read": self.mailbox.notices_taken}
-        is_idle = await self.store.attempts.checkpoint(self.claim, fields | cursors, patch := self.unsaved_patch)
-        if self.unsaved_patch is patch:
-            self.unsaved_patch = None
+        is_idle = await self.save_with_patch(fields | cursors)
         self.checkpoint = checkpoint
         self.progress.reset_clock()
         return is_idle
+
+    async def save_with_patch(self, fields: Mapping[str, Any]) -> bool:
+        """Stores the latest snapshot and these fields of a checkpoint. Returns as `save` does."""
+        patch = self.unsaved_patch
+        reply = await self.store.attempts.checkpoint(self.claim, {**fields, "saves": self.saves}, patch)
+        self.saves = max(self.saves or 0, reply.saves)
+        if self.unsaved_patch is patch:
+            self.unsaved_patch = None
+        return reply.is_idle
 
     async def read_position(self) -> list[str]:
         return await self.store.attempts.position(self.claim)

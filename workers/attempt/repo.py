@@ -63,5 +63,5 @@ async def _open(attempt: Attempt, repo: str, folder: Path) -> None:
 
 async def _store_patch(attempt: Attempt) -> None:
     await attempt.snapshot()
-    if patch := attempt.unsaved_patch:
-        await attempt.store.attempts.save_patch(attempt.claim, patch)
+    if attempt.unsaved_patch:
+        await attempt.save_with_patch({})

@@ -116,8 +116,8 @@ class Execution:
         else:
             log.info("task ended", state=state)
         activity, mail_read = attempt.progress.activity_text(), attempt.mailbox.messages_taken
-        facts = activity, mail_read, version, None, output
-        return Outcome(attempt.claim, state, code, message, *facts, misfit=attempt.misfit, items=attempt.items)
+        rest = output, attempt.saves, attempt.items
+        return Outcome(attempt.claim, state, code, message, activity, mail_read, version, *rest, misfit=attempt.misfit)
 
     async def _run(self) -> Ending | None:
         """Calls the runner, and returns how the task ended, or None if it is to be handed back."""

@@ -156,9 +156,10 @@ local function pass_on(task, signature)
   return true
 end
 
--- Returns whether Redis has all that an outcome rests on: its output, and the batch's `items` that the worker saw done
--- and failed. A failover can lose those after the worker has read them.
+-- Returns whether Redis has all that an outcome rests on: its output, the task's `saves`, and the `items` of a batch
+-- that were done and failed. A failover can lose any of those after the worker has seen them stored.
 local function is_borne_out(task, outcome)
+  if outcome.saves and (task.saves or 0) < outcome.saves then return false end
   local items = outcome.items
   if items and ((task.done or 0) < items[1] or (task.failed or 0) < items[2]) then return false end
   return content.output_is_whole(task, outcome)
@@ -373,13 +374,13 @@ end)
 -- Saves a task's progress in one step: its `checkpoint`, its conversation from entry `start` on or its position in the
 -- journal (`parts` and `new_part`), its checkout's `patch`, and how many messages and notices it has read.
 --   in:      {id, token, checkpoint?, start?, entries?, parts?, new_part?, patch?, changes?, mail_read?, inbox_read?,
---             activity?}
---   reply:   true if the task has no unread message or notice and no live child, which saves it a call of `mail`
+--             activity?, saves?}, where `saves` is from the last reply
+--   reply:   {saves, is_idle}. An idle task has no unread message or notice and no live child, and need not call `mail`
 --   refuses: CLAIM_LOST
 define_json('checkpoint', ACCEPTED, function(a)
   local task = tasks.need_claim(a.id, a.token, true)
   local history = key('history', sessions.id(task))
-  local has_gap = a.start and a.start > call('LLEN', history)
+  local has_gap = (task.saves or 0) < (a.saves or 0) or a.start and a.start > call('LLEN', history)
     or a.parts and not journal.save_position(task, a.parts, a.new_part)
   if has_gap then -- a failover has lost an earlier checkpoint, so restart the task from what is left
     claims.take_back(task, false)
@@ -392,9 +393,10 @@ define_json('checkpoint', ACCEPTED, function(a)
     for _, each in ipairs(a.entries or {}) do call('RPUSH', history, each) end
   end
   task.mail_read, task.inbox_read = a.mail_read or task.mail_read, a.inbox_read or task.inbox_read
-  task.activity = a.activity or task.activity
-  return (task.open or 0) == 0 and mail.unread(task) == 0
+  task.activity, task.saves = a.activity or task.activity, plus(task.saves, 1)
+  local is_idle = (task.open or 0) == 0 and mail.unread(task) == 0
     and call('LLEN', key('task-inbox', task.id)) == (task.inbox_read or 0)
+  return { saves = task.saves, is_idle = is_idle }
 end)
 
 -- Ends a task as timed out. A worker's watchdog calls this, since the task's own code may never return.

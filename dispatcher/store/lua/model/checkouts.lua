@@ -14,16 +14,12 @@ local define_json, ACCEPTED, with_texts = entry.define_json, entry.ACCEPTED, ent
 
 local checkouts = {}
 
--- Stores `a.patch`, a list of one patch, and `a.changes`, its summary as JSON.
-local function save_patch(task, a)
+-- Stores `a.patch`, a list of one patch, and `a.changes`, its summary as JSON. The session gets only a patch that comes
+-- with a `checkpoint`, and not the one that an attempt ends with.
+function checkouts.save(task, a)
   call('SET', key('patch', task.id), a.patch[1])
   task.changes = a.changes
-end
-
--- Stores the patch that comes with a checkpoint, for the task and for its session.
-function checkouts.save(task, a)
-  save_patch(task, a)
-  call('HSET', key('checkout', sessions.id(task)), 'patch', a.patch[1])
+  if a.checkpoint then call('HSET', key('checkout', sessions.id(task)), 'patch', a.patch[1]) end
 end
 
 -- Finds what a running task's checkout starts from: its session's commit, or else its request's, or else `head`.
@@ -40,14 +36,6 @@ define_json('open_checkout', ACCEPTED, function(a)
     if commit then call('HSET', checkout, 'commit', commit) end
   end
   return with_texts({ commit = commit or nil }, { call('HGET', checkout, 'patch') or nil })
-end)
-
--- Stores the patch that an attempt ends with.
---   in:      {id, token, changes, patch}
---   reply:   true
---   refuses: CLAIM_LOST
-define_json('save_patch', ACCEPTED, function(a)
-  save_patch(tasks.need_claim(a.id, a.token, true), a)
 end)
 
 -- Reads a task's patch.

@@ -109,6 +109,7 @@ local record = db.declare_record('task', {
   journal = 'text', -- the key of its journal, if it has one (model/journal.lua)
   mail_read = 'number',
   inbox_read = 'number',
+  saves = 'number', -- how many checkpoints it has made, by which its worker can tell that one was lost
 
   -- What it asks of a person (model/approvals.lua).
   attended = 'text', -- 'yes' or 'no', if the producer said whether a person will answer for this tree
