@@ -67,6 +67,12 @@ class Proxy:
         """Begins with the reply to the next command that contains these bytes."""
         self._awaited_command = command
 
+    def end_silence(self) -> None:
+        """Call it once the silent node is dead. Its last replies may not have been read yet, and are lost too."""
+        for connection in self._connections:
+            connection.damaged |= connection.server_port == self.silent_port
+        self.silent_port = None
+
     def heal(self, *, reset: bool = True) -> None:
         """Without `reset`, the client has to notice by itself that its damaged connections are dead."""
         self._loss = None

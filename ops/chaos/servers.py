@@ -136,7 +136,7 @@ class Servers:
         old.kill()
         new.redis.config_set("masterauth", "", "appendfsync", "always")
         for proxy in proxies:
-            proxy.silent_port = None
+            proxy.end_silence()
         await _until(lambda: self._sentinel.execute_command("SENTINEL FAILOVER", SERVICE))
         await _until(lambda: self._sentinel.sentinel_master(SERVICE)["port"] == new.port)
         self.master, self._replica = new, old
