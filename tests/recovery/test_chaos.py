@@ -85,7 +85,7 @@ def sound_record():
         approved=[{"task": "b", "step": 0, "number": 1, "at": 3}],
         refunded=[{"task": "b", "step": 0, "at": 4}],
         step_began=[{"origin": "a", "number": 0, "pid": 1, "at": 1}],
-        step_finished=[{"origin": "a", "number": 0, "result": "r", "at": at} for at in (1.5, 3)],
+        step_finished=[{"task": "a", "origin": "a", "number": 0, "result": "r", "at": at} for at in (1.5, 3)],
         answer=[{"task": "a", "number": 0, "text": "t"}] * 2,
         fell_asleep=[{"origin": "a", "until": until} for until in (2.5, 4)],
         woke=[{"origin": "a", "at": 3}],
@@ -243,7 +243,7 @@ def lose_an_end(record):
         (repeat("billed", at=7), ["r"]),
         (repeat("refunded", at=7), ["b"]),
         (repeat("answer", text="other", at=7), ["a"]),
-        (repeat("step_finished", result="other", at=7), ["a"]),
+        (repeat("step_finished", task="a retry", result="other", at=7), ["a retry"]),
         (repeat("busy", span="c1", task="c", at=5.9, pid=3, limits=["team t"]), ["c"]),
     ],
 )
