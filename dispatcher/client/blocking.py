@@ -14,6 +14,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, cast, ove
 from dispatcher.client import Dispatcher
 from dispatcher.client.specs import Prompt, TaskOptions
 from dispatcher.client.teams import Roster, Team
+from dispatcher.errors import DispatchError
 from dispatcher.results.notices import Notice
 from dispatcher.results.transcript import StreamEvent
 from dispatcher.types import Task
@@ -216,8 +217,10 @@ class _LoopThread:
         self._calls: set[asyncio.Task[Any]] = set()
         try:
             self.client = self.run(lambda: self._exits.enter_async_context(client))
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, DispatchError):  # its message names the cause, which the thread's frames would bury
+                error.__traceback__ = None
             raise
 
     def run(self, action: Callable[[], Awaitable[T]]) -> T:

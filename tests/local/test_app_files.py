@@ -72,6 +72,12 @@ async def test_the_readmes_app_runs(solo, provider):
     assert (ended.stdout, ended.stderr) == ("refund\n", "")
 
 
+async def test_without_a_key_it_names_the_variable_under_a_short_traceback(solo, provider):
+    save(solo, snippets("README.md", "python")[0])
+    ended = await python(solo, "app.py", env=provider.env | {"ANTHROPIC_API_KEY": ""})
+    assert ended.stderr.endswith("needs an API key: set ANTHROPIC_API_KEY\n") and ended.stderr.count("File ") < 10
+
+
 async def test_the_same_file_is_a_fleets_worker_and_its_producer(fleet, provider):
     save(fleet, FIRST)
     provider.script = lambda call: "refund" if "twice" in call.prompt else "bug"
