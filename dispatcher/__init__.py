@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from dispatcher.app import App
     from dispatcher.batches.batch import Batch
-    from dispatcher.batches.map import MapReport
+    from dispatcher.batches.job import MapReport
     from dispatcher.batches.stages import Item
     from dispatcher.client import Dispatcher
     from dispatcher.client.blocking import SyncDispatcher
@@ -73,7 +73,7 @@ __all__ = [
 _MODULES = {
     "app": ["App"],
     "batches.batch": ["Batch"],
-    "batches.map": ["MapReport"],
+    "batches.job": ["MapReport"],
     "batches.stages": ["Item"],
     "client": ["Dispatcher"],
     "client.blocking": ["SyncDispatcher"],

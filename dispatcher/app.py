@@ -79,7 +79,7 @@ F = TypeVar("F")
 R_co = TypeVar("R_co", covariant=True)
 
 if TYPE_CHECKING:
-    from dispatcher.batches.map import MapOptions, MapReport
+    from dispatcher.batches.job import MapOptions, MapReport
 
     class TypedReport(MapReport, Generic[R]):
         results: list[R | None]
@@ -602,7 +602,7 @@ def _refuse_to_block(worker_loop: asyncio.AbstractEventLoop | None) -> None:
 async def _map(
     name: str, items: Any, out: str | os.PathLike[str] | None, options: dict[str, Any], target: Context | Dispatcher
 ) -> MapReport:
-    from dispatcher.batches.map import MapReport, stages_of
+    from dispatcher.batches.job import MapReport, stages_of
 
     if isinstance(target, Dispatcher):
         if out is not None:

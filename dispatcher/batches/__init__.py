@@ -1,7 +1,7 @@
 """Batches, which take many items through the same stages, and `map`, which keeps a batch's results in a file.
 
-Start with batch.py and map.py. The verbs are in dispatcher/client/batches.py, and the worker that submits a batch's
-steps is workers/runners/batch.py.
+Start with batch.py, job.py and map.py. The verbs are in dispatcher/client/batches.py, and the worker that submits a
+batch's steps is workers/runners/batch.py.
 """
 
 from __future__ import annotations

@@ -18,7 +18,8 @@ import typer
 from dispatcher.batches.batch import Limit
 from dispatcher.batches.estimate import DEFAULT_SAMPLE_SIZE, Estimate, Range, option_for
 from dispatcher.batches.items import Format, file_items, find_files, read_data
-from dispatcher.batches.map import MapJob, MapOptions, MapProgress, MapReport, MapRun
+from dispatcher.batches.job import MapJob, MapOptions, MapProgress, MapReport
+from dispatcher.batches.map import MapRun
 from dispatcher.batches.output import OutputFile, own_files
 from dispatcher.batches.stages import Stage, parse_stages
 from dispatcher.cli.connect import connect, find_url

@@ -16,7 +16,7 @@ from dispatcher.types import Parent, Task
 
 if TYPE_CHECKING:
     from dispatcher.batches.batch import Batch, BatchOptions
-    from dispatcher.batches.map import MapJob, MapOptions, MapReport
+    from dispatcher.batches.job import MapJob, MapOptions, MapReport
     from dispatcher.batches.stages import Stages
 
 

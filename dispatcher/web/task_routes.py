@@ -16,7 +16,7 @@ from pydantic import ConfigDict, Field, field_validator
 from pydantic_core import to_json
 
 from dispatcher.batches.batch import Batch, BatchOptions
-from dispatcher.batches.map import MapChoices, MapReport
+from dispatcher.batches.job import MapChoices, MapReport
 from dispatcher.client.lists import RequestOrder
 from dispatcher.client.specs import TaskOptions
 from dispatcher.errors import DispatchError, InvalidInputError, NotFoundError

@@ -18,7 +18,7 @@ from functools import partial
 from typing import Any
 
 from dispatcher import BudgetExceededError, Dispatcher
-from dispatcher.batches.map import MapReport
+from dispatcher.batches.job import MapReport
 from dispatcher.errors import NotFoundError, StillRunningError
 from ops.chaos.handlers import CALL_COST
 from ops.chaos.orders import MAPPERS, RIVALS, SETTINGS, options_of, with_secret
