@@ -31,6 +31,7 @@ MAX_UNREAD_MESSAGES = 100  # of one task
 MAX_TEAM_SIZE = 1000  # whatever maxMembers says: a roster is checked and shown in one call
 MAX_TEAM_TASKS_KEPT = 200  # a team lists its latest tasks, and keeps their results
 MAX_LISTED_PER_CALL = 100  # tasks: a longer list takes several calls, so that none holds Redis up
+MAX_SCHEMA_REPAIRS = 2  # times that a model is asked to mend an answer that misses its schema
 MAX_STAGES = 8
 MAX_ITEMS = 100_000
 MAX_SPREADSHEET_BYTES = 256 * MIB  # unpacked

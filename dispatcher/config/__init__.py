@@ -7,15 +7,10 @@ from dispatcher.config.fleet import DEFAULT_MODEL, FleetConfig, Pool, Published,
 from dispatcher.config.role import McpServer, ModelConfig, Price, Role, Subagent
 from dispatcher.config.settings import PRESETS, ModelLimits, PlannerSettings, Settings, metrics_enabled, variable_for
 from dispatcher.config.values import EFFORTS, SettingError
-from dispatcher.names import BATCH, DEFAULT_NAMESPACE, DELEGATE, PLANNER, subagent_id
 
 __all__ = [
-    "BATCH",
     "DEFAULT_MODEL",
-    "DEFAULT_NAMESPACE",
-    "DELEGATE",
     "EFFORTS",
-    "PLANNER",
     "PRESETS",
     "FleetConfig",
     "McpServer",
@@ -33,7 +28,6 @@ __all__ = [
     "as_text",
     "load_role",
     "metrics_enabled",
-    "subagent_id",
     "variable_for",
 ]
 

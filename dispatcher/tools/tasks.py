@@ -22,11 +22,12 @@ from dispatcher.batches.batch import DEFAULT_CONCURRENCY, Batch, BatchOptions, B
 from dispatcher.batches.resume import CALL_CHARS
 from dispatcher.batches.stages import Item
 from dispatcher.client.specs import TaskOptions, TaskSpec
-from dispatcher.config import BATCH, DELEGATE, metrics_enabled
+from dispatcher.config import metrics_enabled
 from dispatcher.errors import InvalidInputError, NotFoundError, StillRunningError
 from dispatcher.inputs import Source, find_sources
 from dispatcher.limits import MAX_INPUTS, MAX_STAGES, MAX_TOOL_FILES_BYTES, MIB, PAGE_CHARS
 from dispatcher.monitoring.metrics import read_metrics
+from dispatcher.names import BATCH, DELEGATE
 from dispatcher.results.notices import News, read_notice
 from dispatcher.support import paths
 from dispatcher.tools.tool import Arguments, ToolCaller, ToolReply, as_json, tool

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from dispatcher.config import PLANNER
 from dispatcher.limits import MAX_MESSAGE_BYTES
+from dispatcher.names import PLANNER
 from tests.support.provider import Provider
 from tests.support.scripts import by_model, use, write_role
 

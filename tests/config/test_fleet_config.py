@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from dispatcher.config import DELEGATE, PLANNER, FleetConfig, Pool, Published, SettingError
+from dispatcher.config import FleetConfig, Pool, Published, SettingError
+from dispatcher.names import DELEGATE, PLANNER
 
 ROLE = """
 name: Lead

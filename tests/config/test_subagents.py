@@ -2,7 +2,8 @@ from decimal import Decimal
 
 import pytest
 
-from dispatcher.config import PLANNER, FleetConfig
+from dispatcher.config import FleetConfig
+from dispatcher.names import PLANNER
 
 ROLE = """
 name: Review lead

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from dispatcher.config import PLANNER
 from dispatcher.mcp import Connection
+from dispatcher.names import PLANNER
 from dispatcher.tools.team import CAPTAIN_TOOLS, limits_line
 from tests.support.scripts import by_model, calls_to, last_json, together, use
 from tests.support.stage import Stage

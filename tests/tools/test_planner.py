@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from dispatcher import TaskFailedError
-from dispatcher.config import PLANNER
+from dispatcher.names import PLANNER
 from dispatcher.tools.listing import COORDINATING
 from tests.support.fleet import eventually
 from tests.support.folders import write_files

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from dispatcher import ConfigError, Item
-from dispatcher.config import PLANNER, load_role
+from dispatcher.config import load_role
 from dispatcher.mcp import Connection
+from dispatcher.names import PLANNER
 from dispatcher.tools.tasks import send_message
 from tests.support.agents import NO_TOOLS, outcome
 from tests.support.folders import write_files

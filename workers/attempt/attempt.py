@@ -19,11 +19,12 @@ import structlog
 from arq import Retry
 
 from dispatcher.client.specs import TaskSpec
-from dispatcher.config import BATCH, DELEGATE, PLANNER, Subagent
+from dispatcher.config import Subagent
 from dispatcher.config.role import RetryPolicy, SandboxConfig
 from dispatcher.context import in_spend
 from dispatcher.errors import ClaimLostError, ConfigError, InvalidInputError, QueueFullError, TaskFailedError
 from dispatcher.limits import MAX_MS, MAX_OUTPUT_BYTES, MAX_PROMPT_BYTES, MAX_STEPS_BYTES, MIB, PAGE_CHARS
+from dispatcher.names import BATCH, DELEGATE, PLANNER
 from dispatcher.results.output import Sidecars, file_stamp
 from dispatcher.steps import Pending, Sleep
 from dispatcher.store import Store

@@ -22,9 +22,10 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from dispatcher.app import App, TaskFunction, is_importing, is_main_guard
-from dispatcher.config import DELEGATE, PLANNER, FleetConfig, Role, Subagent
+from dispatcher.config import FleetConfig, Role, Subagent
 from dispatcher.config.role import names_app
 from dispatcher.errors import ConfigError, InvalidInputError
+from dispatcher.names import DELEGATE, PLANNER
 from dispatcher.results.output import schema_of
 
 SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".ts", ".rb")  # these mark a command's argument as a script

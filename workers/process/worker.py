@@ -17,8 +17,9 @@ from pathlib import Path
 import structlog
 
 from dispatcher import Dispatcher
-from dispatcher.config import BATCH, DELEGATE, PLANNER, FleetConfig, Role, subagent_id
+from dispatcher.config import FleetConfig, Role
 from dispatcher.errors import ClaimLostError, ConfigError, DispatchError
+from dispatcher.names import BATCH, DELEGATE, PLANNER, subagent_id
 from dispatcher.store import Store
 from dispatcher.store.functions import StoredConfig
 from dispatcher.support import traces

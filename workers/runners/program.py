@@ -19,7 +19,7 @@ from typing import Any
 import structlog
 
 from dispatcher.errors import BudgetExceededError, TaskFailedError
-from dispatcher.limits import MAX_OUTPUT_BYTES
+from dispatcher.limits import MAX_OUTPUT_BYTES, MAX_SCHEMA_REPAIRS
 from dispatcher.results.output import extract_result
 from dispatcher.results.schema import mismatch
 from dispatcher.support.waits import first_of
@@ -36,7 +36,6 @@ log = structlog.get_logger()
 
 _GO_ON = "You were interrupted, and any commands that were still running have ended. Go on from where you were."
 _IN_JSON = "End your final message with a ```result fence that holds only JSON, which must fit this JSON Schema:\n{}"
-_SCHEMA_REPAIRS = 2
 _WRITE_SECONDS = 3.0  # how long a call waits for the program to write its tool results. Claude Code takes about 0.1 s
 _POLL_SECONDS = 0.02
 
@@ -82,7 +81,7 @@ class Conversation:
                 attempt.output.write(self._answer)  # what a task that fails its check keeps
                 result = await asyncio.to_thread(extract_result, self._answer) or self._answer
                 if attempt.schema and (problem := await asyncio.to_thread(mismatch, attempt.schema, result)):
-                    if (repairs := repairs + 1) > _SCHEMA_REPAIRS:
+                    if (repairs := repairs + 1) > MAX_SCHEMA_REPAIRS:
                         raise TaskFailedError.built_in(f"the result does not fit the schema: {problem}", "schema")
                     to_say.append(f"That answer cannot be used: {problem}\n{_IN_JSON.format(attempt.schema)}")
                 elif feedback := await run_check(attempt, result, self._failed_checks):

@@ -17,9 +17,10 @@ import structlog
 from pydantic import PydanticUserError
 from pydantic_core import to_jsonable_python
 
-from dispatcher.config import BATCH, DELEGATE, PLANNER, FleetConfig, Role, Settings, Subagent
+from dispatcher.config import FleetConfig, Role, Settings, Subagent
 from dispatcher.config.values import nearest
 from dispatcher.errors import ClaimLostError, ConfigError, InvalidInputError, TaskFailedError
+from dispatcher.names import BATCH, DELEGATE, PLANNER
 from dispatcher.results.notices import News
 from dispatcher.results.schema import mismatch
 from dispatcher.tools import tasks

@@ -32,6 +32,7 @@ from pydantic_ai.output import OutputObjectDefinition
 from pydantic_ai.tools import ToolDefinition
 
 from dispatcher.errors import BudgetExceededError, TaskFailedError
+from dispatcher.limits import MAX_SCHEMA_REPAIRS
 from dispatcher.results.schema import mismatch
 from dispatcher.store.attempts import Mail
 from dispatcher.support.text import encodable
@@ -55,7 +56,6 @@ _LOOP_WARNING = (
     "You are repeating a call, and getting the same result each time. Do something else, or give your final answer. "
     "If you go on repeating it, the task will be ended."
 )
-SCHEMA_REPAIRS = 2
 _TOOL_NAME_CHARS = 100
 _CHANGING, _READING = ({tool.name.lower() for tool in tools} for tools in (CHANGING_TOOLS, READING_TOOLS))
 _ASK_AGAIN = "Your answer was empty. Go on with the task, or give your final answer in full."
@@ -136,7 +136,7 @@ class Turn:
                 if attempt.subagent.check and await self._goes_on_after_check(output):
                     continue
                 return output
-            if conversation.repairs >= SCHEMA_REPAIRS or not self._has_steps_left():
+            if conversation.repairs >= MAX_SCHEMA_REPAIRS or not self._has_steps_left():
                 attempt.output.clear()
                 attempt.output.write(output)  # the failed task's output is just the rejected answer
                 raise TaskFailedError.built_in(f"the result does not fit the schema: {problem}", "schema")

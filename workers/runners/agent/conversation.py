@@ -120,8 +120,6 @@ class Conversation:
 
     async def __aexit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         """Saves what the model has not answered yet, for a later task in the session."""
-        if self._saved == len(self._messages):
-            return
         if isinstance(error, TaskFailedError) and error.code in CONTENT_REFUSALS:
             return  # if saved, it would be refused again in every later task of the session
         if self._attempt.stopped == "hand_back":

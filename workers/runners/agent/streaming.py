@@ -150,7 +150,7 @@ class Stream:
 
     async def only_chunk(self) -> dict[str, Any] | None:
         """Returns an unwatched chat completion as one chunk, if it is whole and has only text. It can still be read."""
-        events = await self._reader.peek() if is_unwatched.get() else []
+        events = await self._reader.peek() if self._reader.gathers else []
         if not (len(events) == 2 and events[1][1] is _DONE and _is_plain(chunk := events[0][1])):
             return None
         await self._reader.linger()
@@ -190,7 +190,7 @@ class _EventReader:
 
     def __init__(self, content: aiohttp.StreamReader, *, gathers: bool) -> None:
         self._content = content
-        self._gathers = gathers
+        self.gathers = gathers
         self._events: list[_Event] = []  # whole, and not handed on yet
         self._error: httpx2.TransportError | None = None
         self._unread = bytearray()
@@ -226,7 +226,7 @@ class _EventReader:
                 await asyncio.wait_for(self._content.read(), _LINGER_SECONDS)
 
     def _is_gathering(self) -> bool:
-        if not self._gathers or self._is_over or len(self._events) != 1 or type(data := self._events[0][1]) is not dict:
+        if not self.gathers or self._is_over or len(self._events) != 1 or type(data := self._events[0][1]) is not dict:
             return False
         return _is_plain(data) or data.get("type") in ("content_block_delta", "response.output_text.delta")
 

@@ -380,9 +380,10 @@ end)
 define_json('checkpoint', ACCEPTED, function(a)
   local task = tasks.need_claim(a.id, a.token, true)
   local history = key('history', sessions.id(task))
+  -- A failover can lose an earlier checkpoint. The count alone misses that if another one, sent meanwhile, has arrived.
   local has_gap = (task.saves or 0) < (a.saves or 0) or a.start and a.start > call('LLEN', history)
     or a.parts and not journal.save_position(task, a.parts, a.new_part)
-  if has_gap then -- a failover has lost an earlier checkpoint, so restart the task from what is left
+  if has_gap then -- restart the task from what is left
     claims.take_back(task, false)
     refuse('CLAIM_LOST', 'task ' .. quote(task.id) .. ' starts again, since Redis has lost a part of its progress')
   end
