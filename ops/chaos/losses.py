@@ -77,7 +77,7 @@ def replicated(entries: Entries) -> Entries:
         "answer": in_doubt,
         "refunded": in_doubt,
         "streamed": in_doubt,
-        "inbox": lambda each: in_doubt(each, "request"),
+        "inbox": lambda each: in_doubt(each, "request") or in_doubt(each, "parent"),
         "surprise": lambda each: in_doubt(each, "request"),
         "kept": lambda each: each["batch"] in in_doubt.unknown,
     }

@@ -95,7 +95,7 @@ class Verdict:
         self._judged.add(name)
         since = seen["request"][0]["at"] - _CONTEXT_SECONDS
         seen.update({kind: [each for each in self._fleet[kind] if each["at"] > since] for kind in _CONTEXT})
-        seen["settings"] = self._fleet["settings"]
+        seen.update({kind: self._fleet[kind] for kind in ("settings", "daily_limit")})
         entries = replicated(seen)
         self._found(run_checks(OF_A_REQUEST, entries))
         self._summary.add_request(entries, seen)

@@ -226,6 +226,15 @@ def test_the_judge_finds_each_kind_of_violation(damage, expected):
     assert expected in "\n".join(violations(record))
 
 
+@pytest.mark.parametrize("sync", [True, False])
+def test_a_spent_day_may_end_only_a_task_that_cannot_wait(sync):
+    record = sound_record()
+    record["budget"].clear()
+    record["accepted"][1]["sync"] = sync
+    record["final"][1]["code"] = "budget_exceeded"
+    assert [line.partition(":")[0] for line in violations(record)] == ([] if sync else ["right_end"])
+
+
 def lose_a_submission(record):
     record["accepted"].append({"task": "c", "subagent": "work", "order": {}, "at": 7})
 
@@ -242,6 +251,7 @@ def lose_an_end(record):
         (lose_an_end, ["a", "r"]),
         (repeat("billed", at=7), ["r"]),
         (repeat("refunded", at=7), ["b"]),
+        (repeat("inbox", notices=[], at=7), ["a"]),
         (repeat("answer", text="other", at=7), ["a"]),
         (repeat("step_finished", task="a retry", result="other", at=7), ["a retry"]),
         (repeat("busy", span="c1", task="c", at=5.9, pid=3, limits=["team t"]), ["c"]),
