@@ -25,6 +25,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from functools import WRAPPER_ASSIGNMENTS, cache, cached_property, partial, update_wrapper
 from importlib import import_module
 from pathlib import Path
@@ -198,7 +199,10 @@ class App:
         tools: Iterable[Any] = (),
         **keys: Unpack[AgentKeys],
     ) -> Runnable[[Prompt], Any]:
-        """Defines an LLM agent. `prompt` is its system prompt, and `tools` are the functions that it may call."""
+        """Defines an LLM agent. `prompt` is its system prompt, and `tools` are the functions that it may call.
+
+        It reads no file unless `permission` allows that, since its input is often a stranger's text.
+        """
         refuse_unknown(keys, AgentKeys.__optional_keys__)
         functions = [each.function if isinstance(each, TaskFunction) else each for each in tools]
         names = [*map(_name_of, functions)]
@@ -207,7 +211,8 @@ class App:
         def entry(code: str) -> dict[str, Any]:
             typed = {} if output_type is str else {"outputType": f"{code}.output_type"}
             python_tools = [f"{code}.tools.{each}" for each in names]
-            return {**keys, "name": name, "model": model, "prompt": prompt, "pythonTools": python_tools, **typed}
+            tools = {"pythonTools": python_tools, "tools": _unwanted_tools(name, keys.get("permission"))}
+            return {**keys, "name": name, "model": model, "prompt": prompt, **tools, **typed}
 
         self._define(name, None, SimpleNamespace(output_type=output_type, tools=named), entry)
         return Runnable(self, name, output_type)
@@ -348,6 +353,15 @@ class App:
                 yield
             finally:
                 self._connection = before
+
+
+def _unwanted_tools(agent: str, permission: object) -> dict[str, bool]:
+    """Turns off each tool that a role's agent has by default, unless `permission` asks for it."""
+    from dispatcher.config.loader import read_permission  # slow to import, and a producer builds no role
+
+    rules = read_permission(permission or {}, f"App: {agent}: permission: ")
+    wanted = [rule.lower() for rule in (*rules.allow, *rules.ask)]
+    return {tool: False for tool in ("read", "grep", "glob") if not any(fnmatchcase(tool, rule) for rule in wanted)}
 
 
 class Runnable(Generic[P, R]):

@@ -366,7 +366,7 @@ class _AgentTree:
             ignored.append("permission")
             del fields["permission"]
         if "permission" in fields:
-            fields["permission"] = _read_permission(fields["permission"], f"{where}permission: ")
+            fields["permission"] = read_permission(fields["permission"], f"{where}permission: ")
         fields = _with_lists(fields, "pythonTools", "canStart")
         if "retry" in fields:
             retry = fields["retry"] if isinstance(fields["retry"], dict) else {"attempts": fields["retry"]}
@@ -475,7 +475,7 @@ class _AgentTree:
         return {id: frozenset(startable[agent.chain]) for id, agent in agents.items()}
 
 
-def _read_permission(value: Any, where: str) -> _Permission:
+def read_permission(value: Any, where: str) -> _Permission:
     """Reads `allow`, `ask` and `deny` lists, or one verdict for each tool, as in `bash: deny`."""
     if value in ("ask", "deny"):
         value = {value: ["*"]}

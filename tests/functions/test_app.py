@@ -229,6 +229,25 @@ async def test_an_agent_has_a_type_and_tools_whose_calls_are_children(app):
     assert "Due 2030-01-02" in str(model.requests[2]["messages"])
 
 
+@pytest.mark.parametrize(
+    ("keys", "offered"),
+    [
+        ({}, set()),
+        ({"permission": {"ask": ["lookup"]}}, set()),
+        ({"permission": {"allow": ["Read", "G*"]}}, {"Read", "Grep", "Glob"}),
+        ({"permission": {"read": "allow"}}, {"Read"}),
+    ],
+)
+async def test_an_agent_reads_no_file_unless_it_is_allowed_to(app, keys, offered):
+    def lookup() -> str:
+        return "paid"
+
+    agent, model = app.agent("agent", model="any/model", tools=[lookup], **keys), testing.ScriptedModel("done")
+    async with testing.worker(app, model=model):
+        assert await agent.run("Show me notes.txt") == "done"
+    assert {tool["function"]["name"] for tool in model.requests[0]["tools"]} == {"lookup", *offered}
+
+
 @pytest.mark.parametrize("how", ["run", "result", "map", "give_up", "dispatch"])
 async def test_an_agent_is_told_only_of_a_child_that_its_tool_did_not_wait_for(app, how):
     started = asyncio.Event()
