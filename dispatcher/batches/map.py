@@ -12,7 +12,7 @@ import os
 import re
 import sys
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, ExitStack, suppress
 from dataclasses import dataclass
@@ -29,6 +29,7 @@ from dispatcher.batches.patches import Patches
 from dispatcher.batches.resume import LiveVersions
 from dispatcher.errors import (
     BudgetExceededError,
+    ConfigError,
     ConflictError,
     DispatchError,
     InvalidInputError,
@@ -36,7 +37,7 @@ from dispatcher.errors import (
     UnavailableError,
 )
 from dispatcher.limits import MAX_INPUTS, MAX_ITEMS, MIB
-from dispatcher.results.notices import advice_on, describe_outage, needs_operator
+from dispatcher.results.notices import MODEL_NOT_FOUND, advice_on, describe_outage, needs_operator
 from dispatcher.support.text import nanos, new_id, text_or_json
 from dispatcher.support.waits import best_effort
 from dispatcher.types import NANOS_PER_DOLLAR, PeriodUsage, RequestUsage, Savings, Status, Task, TaskError, Usage
@@ -53,6 +54,7 @@ PAGE_ITEMS = 2500  # a page has this many items, or as many as the concurrency i
 KEPT_ITEMS = 10_000  # the steps of the latest saved pages stay in Redis, for `show` and `retry`
 _PAGE_BYTES, _KEPT_BYTES = 32 * MIB, 128 * MIB  # the same two bounds on the items' size
 _BATCHED_PAGE_ITEMS = 25_000  # with a deadline, since each round at a provider's batch API can take hours
+_MOST_SETUP_FAILURES = 10  # steps that fail for a wrong setting or model, at a stage where none has completed
 _MOST_LIVE_PAGES = 16  # one slow item keeps its page live
 
 
@@ -122,6 +124,9 @@ class MapRun:
         self._down_models: set[str] = set()  # those whose outage a notice has reported
         self._noted_reserved = 0.0
         self._troubled: set[tuple[str, str]] = set()  # the name and state of each provider's batch that had a notice
+        self._working_stages: set[int] = set()  # those of which a step has completed in this run
+        self._setup_failures = Counter[int]()  # by stage
+        self._wrong_setup: TaskError | None = None  # set once they show that every item would fail
         self._usage: RequestUsage | None = None
         self._stopped: TaskError | None = None
 
@@ -135,10 +140,10 @@ class MapRun:
         if replaces or (changed and not self._options.get("keep")):
             self._refuse_if_estimate()
         if changed and not self._was_told_what_to_keep:
-            stage = output.stages[min(changed)].name
+            stage = f" of the stage {output.stages[min(changed)].name}" if len(output.stages) > 1 else ""
             raise ConflictError(
-                f"{changed.total():,} of the results in {output.disk.shown} are out of date: the stage "
-                f"{stage} has changed since (its prompt, schema or subagent). Pass {_CHOICES}"
+                f"{changed.total():,} of the results in {output.disk.shown} are out of date: the prompt, schema or "
+                f"subagent{stage} has changed since. Pass {_CHOICES}"
             )
         await self._patches.prepare()
         versions = await self._check_versions()
@@ -368,6 +373,7 @@ class MapRun:
     async def _run_rows(self, rows: Iterator[Row], count: int) -> None:
         self._todo, self._left, self._is_ending = rows, count, False
         self._failed = self._over_budget = 0
+        self._setup_failures, self._wrong_setup = Counter(), None  # a killed run's pages may have had another set-up
         await self._follow()
 
     async def _follow(self) -> None:
@@ -384,6 +390,7 @@ class MapRun:
                 async with best_effort():
                     await self._cancel_pages()
                     await saving
+                self._notify(*self._patches.summary(), level=logging.INFO)
             raise
         finally:
             saving.cancel()
@@ -445,7 +452,7 @@ class MapRun:
         try:
             page = await self._submit_page(rows)
         except BudgetExceededError as error:
-            if self._starts_at is None and (error.resets_at or not self._earlier):
+            if self._starts_at is None and (error.resets_at or not (self._earlier or self._usage)):
                 raise
             if not error.resets_at:  # after a spent day or month, the rest waits, as the steps in Redis do
                 self._stopped, self._is_ending = self._stopped or TaskError(error.code, str(error)), True
@@ -541,6 +548,7 @@ class MapRun:
         if self._predictor:
             seconds, is_over = step.duration_ms / 1000, feed.is_over(step.item)
             self._predictor.add_step(index, row.size, used, seconds, ends_item=is_over, ways=step.ways)
+        self._watch_setup(step, row)
         if step.state == "completed":
             if self._job.by_ms is not None and "batch" not in step.ways:
                 self._report_unbatched(step)
@@ -553,6 +561,18 @@ class MapRun:
             output.add(row, step.stage, Failure(name, step.code, step.message, answer, *made, resumable))
 
     # Checks while the pages run
+
+    def _watch_setup(self, step: Step, row: Row) -> None:
+        """Notes when a stage keeps failing for a cause that is in no item, so that the rest need not be tried.
+
+        An item that has failed before does not count, so that a rerun always gets further.
+        """
+        if step.state == "completed":
+            self._working_stages.add(step.stage)
+        elif not row.failure and (step.code == ConfigError.code or MODEL_NOT_FOUND in (step.message or "")):
+            self._setup_failures[step.stage] += 1
+            if self._setup_failures[step.stage] == _MOST_SETUP_FAILURES and step.stage not in self._working_stages:
+                self._wrong_setup = TaskError(step.code or "error", step.message or "")
 
     def _report_unbatched(self, step: Step) -> None:
         stages = self._output.stages
@@ -569,6 +589,10 @@ class MapRun:
         for feed in feeds:
             if not self._is_ending and (reason := await self._check_outages(feed.batch, status)):
                 self._stopped = reason
+                await self._cancel_pages()
+        if self._wrong_setup and self._left:
+            self._stopped = self._wrong_setup
+            if not await self._stop_pages():  # the steps under way end first: a call that is cut off costs its bound
                 await self._cancel_pages()
         await self._report_unserved(status)
         self._report_batch_trouble(status)

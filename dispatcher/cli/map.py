@@ -157,7 +157,10 @@ def map_items(
         on_notice=display.notice,
     )
     # The items are read before the event loop starts, so that Ctrl-C ends even a read of standard input at once.
-    given = items or file_items(find_files(files or [], own_files(out)), batch_size)
+    found = find_files(files, own_files(out)) if files else []
+    if len(found) == 1 and found[0].lower().endswith(tuple(f".{each}" for each in Format)):
+        note(f"all of {found[0]} is one item; for an item from each row, give it as --items {found[0]}")
+    given = items or file_items(found, batch_size)
     return _run(options, MapJob(subagent, given, out, chosen, Path()), display, document, workers)
 
 
@@ -197,7 +200,8 @@ async def _run(
         except asyncio.CancelledError:
             display.close()
             rest = "the same command without --fresh" if output.fresh else "the same command"
-            note(f"{output.done:,}/{len(output.rows):,} done; interrupted; {rest} does the rest")
+            failed = f", {output.failed:,} failed" if output.failed else ""
+            note(f"{output.done:,}/{len(output.rows):,} done{failed}; interrupted; {rest} does the rest")
             raise
     _print_report(report, job, display.elapsed_ms, as_json=options.json)
     if not (report.ok or report.estimate):
@@ -236,7 +240,7 @@ _LIMIT_WORDS: dict[Limit, str] = {
     "max_concurrency": "limited by --concurrency",
     "parent_cap": "limited by maxActivePerParent",
     "model_full": "limited by maxConcurrent",
-    "auto": "limited by the provider's quota, as measured so far (maxConcurrent: auto)",
+    "auto": "limited by maxConcurrent: auto, which seeks the provider's quota",
     "queue_full": "limited by maxQueueDepth",
     "worker": "limited by the workers' --max-jobs",
 }
@@ -346,6 +350,11 @@ def _print_report(report: MapReport, job: MapJob, elapsed_ms: int, *, as_json: b
             note(f"once the cause is fixed, run it again{without} to retry the {left:,} that failed")
         else:
             note(f"{f'with a higher {option}, ' if option else ''}run it again{without} to do the other {left:,}")
+        if option == "--budget" and report.usage and (held := report.usage.unconfirmed.cost):
+            note(
+                f"{dollars(held)} of the budget is held for calls whose cost the provider did not report; "
+                "if its bill has less for them, add the difference to --budget"
+            )
     elif not report.usage:
         note("there was nothing to do; --fresh does it all again")
     if as_json:

@@ -179,8 +179,8 @@ class FleetConfig:
         for model in self.agent_models if models is None else models:
             if limit and not self.has_price(model):
                 raise SettingError(
-                    f"{limit} ({self.sources[limit]}) cannot hold, as {model} has no known price: give it "
-                    "`price: {input: USD, output: USD}` under `models:` (0 if it is free), or set the limit to null",
+                    f"{limit} ({self.sources[limit]}) cannot hold, as {model} has no known price: check its name, or "
+                    "give it `price: {input: USD, output: USD}` under `models:` (0 if it is free)",
                     key or limit,
                 )
 

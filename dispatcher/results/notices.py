@@ -107,9 +107,12 @@ _WORDING: dict[str, Callable[[Mapping[str, Any]], list[str]]] = {
 }
 
 
+# Completes "the model NAME ...". `map` knows this failure by its words, since other refusals have the same code.
+MODEL_NOT_FOUND = "was not found: check its name, and its baseUrl if it has one"
+
 # What `status`, `doctor` and `map` advise for the outages that only an operator can end.
 _ADVICE = {
-    "provider_auth": "give the workers a key that works, and restart them",
+    "provider_auth": "set a key that works, and restart any worker that is running",
     "provider_quota": "add credit, or raise the quota at the provider",
 }
 

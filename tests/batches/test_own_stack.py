@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from dispatcher.support.text import dollars
 from tests.support.agents import agent_role
 from tests.support.provider import Provider, Reply
 from tests.support.trees import kill_tree
@@ -54,6 +55,46 @@ async def test_after_a_power_cut_the_rerun_repeats_only_the_open_calls_and_keeps
     )
     assert report["unconfirmed"] > 0
     assert not list(Path().glob(".out.jsonl*"))
+
+
+async def test_a_budget_that_abandoned_calls_have_used_up_says_how_to_go_on(fleet, provider):
+    await killed_run(fleet, provider)
+    stopped = await fleet.cli(*MAP, "--budget", 0.0005, env=ALONE)
+    held = json.loads(stopped.stdout)["unconfirmed"]
+    assert f"{dollars(held)} of the budget is held" in stopped.stderr and "add the difference" in stopped.stderr
+    rerun = await fleet.cli(*MAP, "--budget", 0.0005 + held, env=ALONE)
+    assert (rerun.returncode, results()) == (0, [row.upper() for row in ROWS]), rerun.stderr
+
+
+@pytest.mark.parametrize(("model", "words"), [(PRICE, "was not found"), ({}, "has no known price: check its name")])
+async def test_a_misspelt_model_stops_the_run_early_and_the_rerun_does_every_row(fleet, provider, model, words):
+    rows = [f"row {number}" for number in range(3000)]  # more than one page
+    Path("rows.txt").write_text("\n".join(rows))
+    provider.script = lambda call: Reply(status=404)
+    agent_role(fleet, provider, model=model)
+    ended = await fleet.cli(*MAP, "--budget", 1, env=ALONE)
+    report = json.loads(ended.stdout)
+    assert words in report["stopped"]["message"] and 10 <= report["failed"] < 2500 and report["unconfirmed"] == 0
+
+    Path("rows.txt").write_text("\n".join(rows[:30]))
+    provider.script = lambda call: call.prompt.upper()
+    agent_role(fleet, provider, model=PRICE)
+    assert (await fleet.cli(*MAP, env=ALONE)).returncode == 0 and results() == [row.upper() for row in rows[:30]]
+
+
+async def test_a_model_that_has_answered_is_tried_for_every_row(fleet, provider):
+    Path("rows.txt").write_text("\n".join(f"row {number}" for number in range(300)))
+    provider.script = lambda call: "ok" if call.prompt in ROWS else Reply(status=404)
+    agent_role(fleet, provider, model=PRICE)
+    report = json.loads((await fleet.cli(*MAP, env=ALONE)).stdout)
+    assert (report["done"], report["failed"], report["stopped"]) == (8, 292, None)
+
+
+async def test_a_table_that_is_given_as_a_file_is_pointed_to_the_option_for_rows(fleet, provider):
+    agent_role(fleet, provider, model=PRICE)
+    Path("tickets.csv").write_text("text\nhello\n")
+    ended = await fleet.cli("map", "agent", "tickets.csv", "-p", "{item.text}", "--out", "out.csv", env=ALONE)
+    assert "give it as --items tickets.csv" in ended.stderr and not provider.calls
 
 
 async def test_a_killed_runs_queue_makes_no_call_for_a_rerun_that_is_refused_or_fresh(fleet, provider):

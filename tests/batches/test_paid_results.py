@@ -56,7 +56,7 @@ async def test_a_changed_prompt_asks_what_to_keep(fleet, start):
     await fleet.client.map(**job, prompt="a {item}")
     Path("edited.txt").write_text("two")
     before = files()
-    with pytest.raises(ConflictError, match=r"2 of the results .*its prompt.*keep=True.*retry='changed'.*fresh=True"):
+    with pytest.raises(ConflictError, match=r"2 of the results .*the prompt.*keep=True.*retry='changed'.*fresh=True"):
         await fleet.client.map(**job, prompt="b {item}")
     assert (files(), len(fleet.untold("call"))) == (before, 3)
 

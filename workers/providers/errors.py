@@ -19,6 +19,7 @@ from email.utils import parsedate_to_datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 from dispatcher.errors import ErrorCode
+from dispatcher.results.notices import MODEL_NOT_FOUND
 from dispatcher.store.reservations import FailureReport, ProviderState
 from dispatcher.support.text import encodable, one_line
 
@@ -52,7 +53,7 @@ class CallFailedError(Exception):
 _QUOTA = CallFailure("fatal", "provider_quota", "has no quota or credit left")
 _AUTH = CallFailure("fatal", "provider_auth", "refused the API key")
 OVERFLOW = CallFailure("fatal", "context_length", "cannot take a conversation this long")
-_NOT_FOUND = CallFailure("fatal", "provider_rejected", "was not found: check its name, and its baseUrl if it has one")
+_NOT_FOUND = CallFailure("fatal", "provider_rejected", MODEL_NOT_FOUND)
 _NEVER_FITS = CallFailure("fatal", "provider_rejected", "allows fewer tokens a minute than this one call needs")
 _REJECTED = CallFailure("fatal", "provider_rejected", "refused the request")
 _NO_FILES = CallFailure("fatal", "unsupported_input", "cannot take this image or PDF")

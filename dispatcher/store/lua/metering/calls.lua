@@ -342,7 +342,8 @@ local function size_call(allowed, model, plain_bounds)
   local left, tightest, limited = allowed.left, allowed.tightest, allowed.limited
   local bounds = next(limited) and overruns.widen(calls_on(model).record, plain_bounds) or plain_bounds
   if limited.cost and not bounds.output_price then
-    refuse('CONFIG', 'a cost limit applies, and model ' .. model .. ' has no price: give it one under models:')
+    refuse('CONFIG', 'a cost limit applies, and model ' .. model .. ' has no known price: check its name, or give '
+      .. 'it a `price` under `models:` in a role file')
   end
   if bounds.unbounded and (limited.cost or limited.input_tokens or limited.output_tokens) then
     refuse('INVALID', 'a budget applies, and this call on ' .. model .. ' has no upper bound: ' .. bounds.unbounded)
