@@ -7,6 +7,7 @@ old master wrote meanwhile, read from that master's replication stream, and thos
 
 from __future__ import annotations
 
+import math
 import re
 from collections import ChainMap, defaultdict
 from collections.abc import Iterator
@@ -85,8 +86,10 @@ def replicated(entries: Entries) -> Entries:
     left["complaint"] = complaints(entries)
     left["final"] = [end | {"lost_a_child": _names_one_of(end["message"], in_doubt.unknown)} for end in left["final"]]
     left["notice"] = [*_notices(entries, final, in_doubt)]
+    repeats = _repeats_of_pages(entries, final, in_doubt)
     left["call"] = [
-        call | {"is_forgotten": is_uncounted(call) or call["batch"] in in_doubt.collected} for call in entries["call"]
+        call | {"is_forgotten": is_uncounted(call) or call["batch"] in in_doubt.collected or call in repeats}
+        for call in entries["call"]
     ]
     left["billed"] = [
         bill | {"cost": 0, "unreported": True} if is_uncounted(bill) else bill for bill in entries["billed"]
@@ -102,6 +105,14 @@ def complaints(entries: Entries) -> list[Entry]:
 
 def _names_one_of(error: str | None, unknown: set[str]) -> bool:
     return not unknown.isdisjoint(re.findall(r"task '([^']+)' is unknown", error or ""))
+
+
+def _repeats_of_pages(entries: Entries, final: dict[str, Entry], in_doubt: _Doubts) -> list[Entry]:
+    """A page of `map` whose early end was lost goes on beside the rerun. Returns each row's last call since then."""
+    pages = {each["task"] for each in entries["accepted"] if each["subagent"] == "page"} & final.keys()
+    told = (each for each in entries["notice"] if each["task"] in pages and in_doubt(each))
+    since = min((each["at"] for each in told if each["state"] != final[each["task"]]["state"]), default=math.inf)
+    return [*latest([call for call in entries["call"] if call["at"] > since], "name").values()]
 
 
 def _notices(entries: Entries, final: dict[str, Entry], in_doubt: _Doubts) -> Iterator[Entry]:

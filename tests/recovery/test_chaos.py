@@ -332,3 +332,18 @@ def test_a_child_that_a_retry_finds_owes_it_no_notice():
     repeat("accepted", parent="retry of a")(record)
     record["inbox"].append({"parent": "retry of a", "notices": []})
     assert violations(record) == []
+
+
+@pytest.mark.parametrize(("is_lost", "repeats", "is_excused"), [(True, 1, True), (True, 2, False), (False, 1, False)])
+def test_a_page_whose_early_end_was_lost_may_pay_for_a_row_once_more(is_lost, repeats, is_excused):
+    record = sound_record()
+    record["accepted"].append({"task": "p", "subagent": "page", "order": {}})
+    record["final"].append(record["final"][0] | {"task": "p"})
+    record["notice"] += [record["notice"][0] | {"task": "p", "state": "cancelled", "at": 7}] * is_lost
+    record["notice"].append(record["notice"][0] | {"task": "p"})
+    record["lost"].append({"since": 6.5, "at": 7.5, "names": ["p", "r"], "unknown": []})
+    for at in range(9, 9 + repeats):
+        record["call"].append(record["call"][1] | {"at": at, "ended": at, "execution": f"row{at}", "batch": None})
+    assert violations(record) == (
+        [] if is_excused else [f"rows_once: the row row was billed {repeats + 1 - is_lost} times"]
+    )
