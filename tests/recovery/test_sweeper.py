@@ -113,6 +113,29 @@ async def test_it_times_out_a_task_whose_worker_cannot_and_a_heartbeat_is_no_pro
     assert (await stage.states("stuck", "steady"), stage.slots()) == (["timeout", "running"], {"steady"})
 
 
+@pytest.mark.parametrize("has_started_before", [False, True])
+async def test_a_tasks_own_time_out_does_not_run_while_its_claim_is_on_its_way(stage, has_started_before):
+    await stage.set(leaseMs=100_000)
+    await stage.add("task", timeout_ms=2000)
+    await stage.claim()
+    if has_started_before:
+        await stage.store.workers.retire("w")
+        stage.advance(3_600_000)
+        await stage.claim()
+    sweeper = await sweeps(stage)
+
+    async def after_three_silent_beats():
+        for _ in range(3):
+            stage.advance(40_000)
+            await stage.store.workers.heartbeat("w")
+        await sweeper.audit_slots()
+        return await stage.states("task")
+
+    assert await after_three_silent_beats() == ["running"]
+    await stage.store.workers.heartbeat("w", progress=[(stage.claims["task"], None)])
+    assert await after_three_silent_beats() == ["timeout"]
+
+
 async def test_the_process_expires_waiters_samples_budgets_supervises_and_forgets(stage):
     await stage.set(maxConcurrent=2, superviseIntervalSeconds=10, superviseNotifyOnNoProgress=True, **QUICK)
     await stage.client.set_budget("spender", cost=1)

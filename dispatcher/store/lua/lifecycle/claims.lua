@@ -45,7 +45,7 @@ local function start_claims(claimed, worker, nonce)
     local model = task.model or ''
     local new = firsts[model] or {}
     firsts[model] = new
-    if task.started_at then task.progress_at = now else task.started_at, new[#new + 1] = now, task end
+    if task.started_at then task.claimed_at = now else task.started_at, new[#new + 1] = now, task end
     if task.expires_at or task.queued_at then queues.stop_expiry(task) end
     task.state, task.at, task.worker, task.token = 'running', 'worker', worker, nonce .. '-' .. digits(i - 1)
     task.attempts = (task.attempts or 0) + 1
@@ -63,8 +63,9 @@ local function detach(task)
   db.buffer('SREM', key('held', task.worker), task.id)
   task.token, task.worker = nil, nil
   if task.at == 'worker' then task.at = nil end
-  if task.progress_at or task.waiting or task.reported or task.has_news or task.aside then
-    task.progress_at, task.waiting, task.reported, task.has_news, task.aside = nil, nil, nil, nil, nil
+  if task.progress_at or task.claimed_at or task.waiting or task.reported or task.has_news or task.aside then
+    task.progress_at, task.claimed_at = nil, nil
+    task.waiting, task.reported, task.has_news, task.aside = nil, nil, nil, nil
   end
 end
 

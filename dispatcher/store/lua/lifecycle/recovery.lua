@@ -257,10 +257,12 @@ end
 local HOLDERS_A_CALL, HOLDERS_RECOUNTED = 50, 2000
 
 -- Returns whether a task is far past its time-out on a live worker, and that time-out. A worker times its own tasks
--- out, but cannot if its event loop is stuck.
+-- out, but cannot if its event loop is stuck. Until the worker has reported a task, the reply with its claim may still
+-- be on its way, so a short time-out of the task's own does not run yet.
 local function check_stuck(task)
-  local limit = task.timeout_ms or current.config.backgroundStaleTimeoutMs
-  local quiet_ms = current.now - (task.progress_at or task.started_at)
+  local default = current.config.backgroundStaleTimeoutMs
+  local limit = math.max(task.timeout_ms or default, task.progress_at and 0 or default)
+  local quiet_ms = current.now - (task.progress_at or task.claimed_at or task.started_at)
   return quiet_ms > limit + current.config.leaseMs and workers.has_lease(task.worker), limit
 end
 
