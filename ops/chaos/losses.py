@@ -69,13 +69,20 @@ def replicated(entries: Entries) -> Entries:
     def is_uncounted(call: Entry) -> bool:
         return call["batch"] in in_doubt.unknown if call.get("batch") else in_doubt(call, "request")
 
+    def follows_a_lost_answer(answer: Entry) -> bool:
+        """The next attempt makes the lost call again, and from there on no call is replayed."""
+        starts = [each["at"] for each in entries["started"] if each["task"] == answer["task"]]
+        began = max((at for at in starts if at < answer["at"]), default=0)
+        own = (each for each in entries["answer"] if each["task"] == answer["task"])
+        return any(in_doubt(each) for each in own if began < each["at"] <= answer["at"])
+
     is_undone = {
         "accepted": lambda each: each["task"] in in_doubt.unknown and not (each["task"] in final or entries["erased"]),
         "ended": is_other_end,
         "told": is_other_end,
         "started": lambda each: in_doubt(each) and each["execution"] != final.get(each["task"], {}).get("execution"),
         "step_finished": in_doubt,
-        "answer": in_doubt,
+        "answer": follows_a_lost_answer,
         "refunded": in_doubt,
         "streamed": in_doubt,
         "inbox": lambda each: in_doubt(each, "request") or in_doubt(each, "parent"),

@@ -245,9 +245,16 @@ def lose_an_end(record):
     record["told"].append(record["told"][0] | {"report": "lost", "state": "error", "ended_at": 7, "at": 7})
 
 
+def lose_an_earlier_answer(record):
+    answers = [(1, 7, "lost"), (2, 9, "first"), (2, 9.5, "second")]
+    record["answer"] += [{"task": "a", "number": number, "at": at, "text": text} for number, at, text in answers]
+    record["started"].insert(0, record["started"][0] | {"at": 9.2})
+
+
 @pytest.mark.parametrize(
     ("damage", "names"),
     [
+        (lose_an_earlier_answer, ["a"]),
         (lose_an_end, ["a", "r"]),
         (repeat("billed", at=7), ["r"]),
         (repeat("refunded", at=7), ["b"]),
