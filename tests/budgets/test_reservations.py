@@ -190,7 +190,7 @@ async def test_a_session_budget_covers_the_tasks_that_continue_it(stage):
 async def test_a_model_with_no_price_cannot_be_called_under_a_cost_limit(stage):
     (claim,) = await running(stage, "t")
     await stage.client.set_budget("p", cost=1)
-    with pytest.raises(ConfigError, match="no price"):
+    with pytest.raises(ConfigError, match="no known price"):
         await stage.store.reservations.reserve(claim, 1, CallBounds(10, 10))
 
 
