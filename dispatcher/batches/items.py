@@ -48,6 +48,15 @@ _CUT_CHARS = 64  # JSON that fails or ends this near the end of a block may go o
 _VISIBLE = re.compile(r"[^\s\ufeff]")
 
 
+def format_of(path: Path) -> Format | None:
+    """Returns the format that the file's name tells, if it tells one."""
+    return _SUFFIXES.get(_suffix(path))
+
+
+def _suffix(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|gzip)$", "", path.name.lower())).suffix
+
+
 def read_items(
     path: str | os.PathLike[str],
     format: str | None = None,
@@ -66,13 +75,12 @@ def read_items(
     path, found, has_items = Path(path), list[str](), False
     if format not in (None, *Format):
         raise InvalidInputError(f"the format must be one of {', '.join(Format)}, not {format!r}")
-    suffix = Path(re.sub(r"\.(gz|gzip)$", "", path.name.lower())).suffix
-    if suffix == ".numbers":
+    if _suffix(path) == ".numbers":
         raise InvalidInputError(f"{path} is a Numbers file; export it as .xlsx or CSV")
     items: Iterable[Any]
     rows: tables.Rows | None = None
     try:
-        form = Format(format or (Format.PARQUET if frames.is_parquet(path) else _SUFFIXES.get(suffix, Format.LINES)))
+        form = Format(format or (Format.PARQUET if frames.is_parquet(path) else format_of(path) or Format.LINES))
         if header is not None and form not in _TABLES:
             raise InvalidInputError(f"{path} is read as {form}, which has no header; for a table, pass --format csv")
         if form is Format.PARQUET:

@@ -17,7 +17,7 @@ import typer
 
 from dispatcher.batches.batch import Limit
 from dispatcher.batches.estimate import DEFAULT_SAMPLE_SIZE, Estimate, Range, option_for
-from dispatcher.batches.items import Format, file_items, find_files, read_data
+from dispatcher.batches.items import Format, file_items, find_files, format_of, read_data
 from dispatcher.batches.job import MapJob, MapOptions, MapProgress, MapReport
 from dispatcher.batches.map import MapRun
 from dispatcher.batches.output import OutputFile, own_files
@@ -158,7 +158,7 @@ def map_items(
     )
     # The items are read before the event loop starts, so that Ctrl-C ends even a read of standard input at once.
     found = find_files(files, own_files(out)) if files else []
-    if len(found) == 1 and found[0].lower().endswith(tuple(f".{each}" for each in Format)):
+    if len(found) == 1 and format_of(Path(found[0])):
         note(f"all of {found[0]} is one item; for an item from each row, give it as --items {found[0]}")
     given = items or file_items(found, batch_size)
     return _run(options, MapJob(subagent, given, out, chosen, Path()), display, document, workers)

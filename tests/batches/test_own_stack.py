@@ -90,11 +90,12 @@ async def test_a_model_that_has_answered_is_tried_for_every_row(fleet, provider)
     assert (report["done"], report["failed"], report["stopped"]) == (8, 292, None)
 
 
-async def test_a_table_that_is_given_as_a_file_is_pointed_to_the_option_for_rows(fleet, provider):
+@pytest.mark.parametrize("name", ["tickets.csv", "tickets.NDJSON", "tickets.jsonl.gz"])
+async def test_a_table_that_is_given_as_a_file_is_pointed_to_the_option_for_rows(fleet, provider, name):
     agent_role(fleet, provider, model=PRICE)
-    Path("tickets.csv").write_text("text\nhello\n")
-    ended = await fleet.cli("map", "agent", "tickets.csv", "-p", "{item.text}", "--out", "out.csv", env=ALONE)
-    assert "give it as --items tickets.csv" in ended.stderr and not provider.calls
+    Path(name).write_text("text\nhello\n")
+    ended = await fleet.cli("map", "agent", name, "-p", "{item.text}", "--out", "out.csv", env=ALONE)
+    assert f"give it as --items {name}" in ended.stderr and not provider.calls
 
 
 async def test_a_killed_runs_queue_makes_no_call_for_a_rerun_that_is_refused_or_fresh(fleet, provider):
