@@ -25,7 +25,6 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import WRAPPER_ASSIGNMENTS, cache, cached_property, partial, update_wrapper
 from importlib import import_module
 from pathlib import Path
@@ -54,7 +53,7 @@ from dispatcher.client import Dispatcher
 from dispatcher.client.blocking import SyncDispatcher
 from dispatcher.client.specs import Prompt, TaskOptions
 from dispatcher.config import FleetConfig, Settings
-from dispatcher.config.role import CALLED_ON_IMPORT
+from dispatcher.config.role import CALLED_ON_IMPORT, matching_rule
 from dispatcher.config.settings import PRESETS
 from dispatcher.config.values import unknown_name, validated
 from dispatcher.context import Context, SyncContext, current_context
@@ -360,8 +359,7 @@ def _unwanted_tools(agent: str, permission: object) -> dict[str, bool]:
     from dispatcher.config.loader import read_permission  # slow to import, and a producer builds no role
 
     rules = read_permission(permission or {}, f"App: {agent}: permission: ")
-    wanted = [rule.lower() for rule in (*rules.allow, *rules.ask)]
-    return {tool: False for tool in ("read", "grep", "glob") if not any(fnmatchcase(tool, rule) for rule in wanted)}
+    return {tool: False for tool in ("read", "grep", "glob") if not matching_rule(tool, (*rules.allow, *rules.ask))}
 
 
 class Runnable(Generic[P, R]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fnmatch import fnmatchcase
@@ -199,9 +200,14 @@ class Subagent:
         return _matches(self.asked, tool) or ("*" in self.asked and not _matches(self.allowed, tool))
 
 
+def matching_rule(tool: str, rules: Iterable[str]) -> str | None:
+    """Returns the first rule that names the tool. A rule is a name or a glob, in upper or lower case."""
+    return next((rule for rule in rules if fnmatchcase(tool.lower(), rule.lower())), None)
+
+
 @lru_cache(maxsize=4096)  # each task asks about every tool
 def _matches(rules: frozenset[str], tool: str) -> bool:
-    return any(fnmatchcase(tool.lower(), rule) for rule in rules if rule != "*")
+    return bool(matching_rule(tool, rules - {"*"}))
 
 
 @dataclass(frozen=True)

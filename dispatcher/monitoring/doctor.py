@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import fnmatch
 import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from dispatcher import Dispatcher
 from dispatcher.config import FleetConfig, Role, Subagent
 from dispatcher.config.fleet import DEFAULT_MODEL
+from dispatcher.config.role import matching_rule
 from dispatcher.errors import ConfigError, DispatchError
 from dispatcher.local.stack import find_server
 from dispatcher.results.notices import advice_on, describe_outage
@@ -322,9 +322,9 @@ def _check_fleet(status: Status, config: FleetConfig, role: Role | None) -> Iter
         yield Finding("warning", "fleet", text, advice)
     for line in config.overrides():
         yield Finding("warning", "fleet", line, "if that is no longer wanted, run `dispatcher config unset KEY`")
-    if catalogue := {tool.lower() for worker in status.workers for tool in worker.tools}:
+    if catalogue := {tool for worker in status.workers for tool in worker.tools}:
         named = (*config.settings.denied_tools, *config.settings.allowed_tools)
-        if unknown := [tool for tool in named if not fnmatch.filter(catalogue, tool.lower())]:
+        if unknown := [rule for rule in named if not any(matching_rule(tool, [rule]) for tool in catalogue)]:
             text = f"deniedTools or allowedTools names what no worker has: {', '.join(unknown)}"
             yield Finding("warning", "fleet", text, "check the spelling")
     for period in (status.day, status.month):

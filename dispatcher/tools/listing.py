@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 
 from dispatcher.config import FleetConfig, SettingError, Settings
+from dispatcher.config.role import matching_rule
 from dispatcher.tools.tasks import (
     delegate,
     dispatch,
@@ -90,7 +89,3 @@ def with_tool(config: FleetConfig, status: Status, name: str, *, deny: bool) -> 
     if (tool := planner_tool(name, config.settings, status)).denied != deny:
         raise SettingError(f"{name} cannot be {'denied to' if deny else 'given to'} the planner: {tool.why}")
     return config
-
-
-def matching_rule(name: str, rules: Iterable[str]) -> str | None:
-    return next((rule for rule in rules if fnmatchcase(name.lower(), rule.lower())), None)

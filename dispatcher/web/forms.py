@@ -10,8 +10,9 @@ from pydantic import Field
 
 from dispatcher.config import EFFORTS, FleetConfig, SettingError
 from dispatcher.config.fleet import as_text, listed_model, with_typed_values
+from dispatcher.config.role import matching_rule
 from dispatcher.config.values import nearest
-from dispatcher.tools.listing import matching_rule, planner_tool, with_tool
+from dispatcher.tools.listing import planner_tool, with_tool
 from dispatcher.types import Status
 from dispatcher.web.access import ChangedError
 from dispatcher.web.site import Body

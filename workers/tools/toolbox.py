@@ -8,7 +8,6 @@ import re
 from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -18,6 +17,7 @@ from pydantic import PydanticUserError
 from pydantic_core import to_jsonable_python
 
 from dispatcher.config import FleetConfig, Role, Settings, Subagent
+from dispatcher.config.role import matching_rule
 from dispatcher.config.values import nearest
 from dispatcher.errors import ClaimLostError, ConfigError, InvalidInputError, TaskFailedError
 from dispatcher.names import BATCH, DELEGATE, PLANNER
@@ -244,10 +244,10 @@ def reject_misspelt_tools(role: Role, subagent: Subagent, built_in: Collection[s
     if not subagent.asked:
         return
     elsewhere = [_function_name(name) for each in role.subagents.values() for name in each.python_tools]
-    known = [name.lower() for name in (*built_in, *added, *elsewhere)]
+    known = [*built_in, *added, *elsewhere]
     unasked = [name for name in added if not subagent.asks(name)]
     for rule in sorted(subagent.asked):
-        if not any(fnmatchcase(name, rule) for name in known):
+        if not any(matching_rule(name, [rule]) for name in known):
             unprefixed = next((name for name in unasked if name.lower().endswith(f"_{rule}")), None)
             if meant := unprefixed or nearest(rule, unasked, 0.8):
                 raise ConfigError(f"permission.ask of {subagent.id} names no tool {rule!r}: did you mean {meant}?")
