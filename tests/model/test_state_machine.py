@@ -22,6 +22,7 @@ from hypothesis.stateful import (
 )
 
 from dispatcher import BudgetExceededError, QueueFullError
+from dispatcher.errors import ClaimLostError
 from dispatcher.store.reservations import CallBounds, Delay, Grant, Spend
 from dispatcher.store.workers import Outcome
 from tests.model.fair_share import Tenant
@@ -697,9 +698,11 @@ class Day(Calls):
     def collect_the_batch(self, answered, percent, is_rest_unknown):
         self.stage.advance(61_000)  # by when it has stopped gathering lines
         look = self.do(self.store.call_with("begin_look", {"worker": "w", "skip": {}}))
-        about, costs = {"worker": "w", "name": look["name"]}, [*self.lines.values()]
+        about, costs = {"worker": "w", "name": look["name"], "serial": look["serial"]}, [*self.lines.values()]
         used = [cost * percent // 100 for cost in costs[:answered]]
         lines = [{"number": number, "used": Spend(cost=cost)._asdict()} for number, cost in enumerate(used, 1)]
+        with pytest.raises(ClaimLostError):  # as if the call before it had been lost
+            self.do(self.store.call_with("end_look", about | {"serial": look["serial"] + 1, "is_over": True}))
         for _ in range(2):  # a resend charges nothing
             self.do(self.store.call_with("settle_lines", about | {"lines": lines}))
         while self.do(self.store.call_with("settle_rest", about | {"unconfirmed": is_rest_unknown})):

@@ -92,7 +92,8 @@ async def test_it_waits_for_a_providers_batch_however_many_others_there_are(stag
         stage.advance(1000)
         return await stage.store.call_with("begin_look", {"worker": "w", "skip": {"m/a": True}})
 
-    about = {"worker": "w", "name": (await look() | await look())["name"]}
+    due = await look() | await look()
+    about = {"worker": "w", "name": due["name"], "serial": due["serial"]}
     while await stage.store.call_with("settle_rest", about):
         pass
     await stage.store.maintenance.move_clock(2000)

@@ -72,7 +72,7 @@ async def _look(host: Host, worker: str, due: dict[str, Any], skip: dict[str, bo
 
     from workers.providers.batches import GoneError, batch_api
 
-    provider, call = Provider(due["model"], host.role.models.get(due["model"])), _Calls(host.store, worker, due["name"])
+    provider, call = Provider(due["model"], host.role.models.get(due["model"])), _Calls(host.store, worker, due)
     try:
         if not provider.has_batches:
             raise ConfigError("this worker's role gives it no batch API")
@@ -108,16 +108,22 @@ def _certificates() -> SSLContext:
 
 
 class _Calls:
-    """Calls Redis about one batch. Raises ClaimLostError once another worker has taken it over."""
+    """Calls Redis during one look. Raises ClaimLostError if another worker has taken over, or a write was lost."""
 
-    def __init__(self, store: Store, worker: str, name: str) -> None:
-        self._store, self._about = store, {"worker": worker, "name": name}
+    def __init__(self, store: Store, worker: str, due: dict[str, Any]) -> None:
+        self._store, self._about = store, {"worker": worker, "name": due["name"], "serial": due["serial"]}
 
     async def __call__(self, function: str, *texts: str, **fields: Any) -> Any:
         return await self._store.call_with(function, self._about | fields, *texts)
 
+    async def settle(self, function: str, *texts: str, **fields: Any) -> Any:
+        """Makes a call that the rest of the look depends on."""
+        reply = await self(function, *texts, **fields)
+        self._about["serial"] += 1
+        return reply
+
     async def settle_rest(self, **outcome: Any) -> None:
-        while await self("settle_rest", **outcome):
+        while await self.settle("settle_rest", **outcome):
             pass
 
 
@@ -167,7 +173,8 @@ class _Look:
             if intent and failure.kind == "rate_limit":  # any other failure leaves it unknown whether there is a batch
                 await self._call("note_creation")
             raise
-        await self._call("note_creation", provider_id=batch_id)
+        # With the intent again, in case Redis has lost it.
+        await self._call("note_creation", intent=json.dumps(intent), provider_id=batch_id)
         log.info("a provider's batch was created", batch=self._api.name, id=batch_id, lines=len(lines))
         return False
 
@@ -228,7 +235,7 @@ class _Look:
         await self._settle(lines, answers)
 
     async def _settle(self, lines: Sequence[dict[str, Any]], answers: Sequence[str]) -> None:
-        for overrun in await self._call("settle_lines", *answers, lines=lines) if lines else ():
+        for overrun in await self._call.settle("settle_lines", *answers, lines=lines) if lines else ():
             log.error("a model call used more than was reserved", called=self._provider.key, reason=overrun)
 
     def _outcome(self, result: Result) -> dict[str, Any]:

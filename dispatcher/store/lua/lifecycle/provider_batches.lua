@@ -61,6 +61,7 @@ local record = db.declare_record('provider-batch', {
   done = 'number', -- how many lines the provider has finished, if it tells
   cancelled_at = 'number', -- when it was decided that it is to be cancelled
   looked_at = 'number', -- when the latest look at it began
+  serial = 'number', -- goes up when a look begins, and with each of its calls that settle lines (`need_turn`)
   trouble = 'text', -- why the latest look at it failed
   trouble_at = 'number', -- since when all looks have failed
 })
@@ -341,22 +342,26 @@ local function settle_line(billing, remote, number, outcome)
   return line.limited and overruns.check(providers.get(remote.model), line.limited, used, reserved, plain) or nil
 end
 
--- Returns a provider's batch, if the worker is still the one to look at it.
+-- Returns a provider's batch, if the worker's look may go on. A `serial` above the record's means that Redis has lost
+-- a write of this look. Going on could drop lines that are not settled, or store the id of a batch with other lines.
 local function need_turn(a)
   local remote = record.get(a.name)
-  if remote.state and call('HGET', key('senders'), remote.model) == a.worker then return remote end
-  check.refuse('CLAIM_LOST', 'another worker has taken over the batch ' .. check.quote(a.name))
+  local is_sender = remote.state and call('HGET', key('senders'), remote.model) == a.worker
+  if is_sender and a.serial <= (remote.serial or 0) then return remote end
+  check.refuse('CLAIM_LOST', 'the look at the batch ' .. check.quote(a.name) .. ' was taken over, or partly lost')
 end
 
 local LINES_A_CALL, BYTES_A_CALL = 50, 2 ^ 20
 
 -- Settles lines by the provider's results. The lines that are `answered` take the `answers` in turn.
---   in:      {worker, name, lines, answers[]}, where a line is {number, used?, unconfirmed?, misses?, answered?}
+--   in:      {worker, name, serial, lines, answers[]}, where a line is
+--            {number, used?, unconfirmed?, misses?, answered?}
 --   reply:   the descriptions of any overruns
 --   refuses: CLAIM_LOST
 define_json('settle_lines', ACCEPTED, function(a)
   check.list('lines', a.lines, LINES_A_CALL)
   local remote, billing, answers, found = need_turn(a), {}, 0, {}
+  remote.serial = math.max(remote.serial, a.serial + 1)
   for _, line in ipairs(a.lines) do
     if line.answered then answers, line.answer = answers + 1, a.answers[answers + 1] end
     found[#found + 1] = settle_line(billing, remote, digits(line.number), line)
@@ -367,11 +372,12 @@ end)
 
 -- Settles some of the lines that got no result, all alike. `too_many` says that the provider's queue had no room for
 -- them, so the request keeps fewer lines open from now on.
---   in:      {worker, name, unconfirmed?, misses?, too_many?}
+--   in:      {worker, name, serial, unconfirmed?, misses?, too_many?}
 --   reply:   whether more remain. If not, the batch is collected
 --   refuses: CLAIM_LOST
 define_json('settle_rest', ACCEPTED, function(a)
   local remote, billing = need_turn(a), {}
+  remote.serial = math.max(remote.serial, a.serial + 1)
   if a.too_many and remote.lines + remote.ahead > 1 then
     local request = trees.request(remote.request)
     request.most_lines = math.min(request.most_lines or math.huge, remote.ahead + math.floor(remote.lines / 2))
@@ -454,8 +460,8 @@ end
 -- Gives a worker the next provider's batch that is due, unless its model is among those to `skip`. One worker at a
 -- time looks at a model's batches, until it calls `end_look` or loses its lease.
 --   in:      {worker, skip}
---   reply:   {name, model, state, endpoint, age_ms, trouble_ms, is_cancelling, intent?, provider_id?, others?}; or
---            {wait_ms?}, which is absent if there is no such batch at all
+--   reply:   {name, serial, model, state, endpoint, age_ms, trouble_ms, is_cancelling, intent?, provider_id?,
+--            others?}; or {wait_ms?}, which is absent if there is no such batch at all
 --   refuses: nothing
 define_json('begin_look', ACCEPTED, function(a)
   local listed, wait_ms = call('ZRANGE', key('provider-batches'), 0, LISTED - 1, 'WITHSCORES'), nil
@@ -472,10 +478,10 @@ define_json('begin_look', ACCEPTED, function(a)
       wait_ms = wait_ms or SECOND
     elseif review(remote) then
       call('HSET', key('senders'), remote.model, a.worker)
-      remote.looked_at = current.now
+      remote.looked_at, remote.serial = current.now, plus(remote.serial, 1)
       return {
         name = remote.id, model = remote.model, state = remote.state, endpoint = remote.endpoint,
-        age_ms = current.now - remote.changed_at, is_cancelling = remote.cancelled_at ~= nil,
+        serial = remote.serial, age_ms = current.now - remote.changed_at, is_cancelling = remote.cancelled_at ~= nil,
         trouble_ms = current.now - (remote.trouble_at or current.now), intent = remote.intent,
         provider_id = remote.provider_id, others = remote.state == 'creating' and provider_ids() or nil,
       }
@@ -489,7 +495,7 @@ end)
 
 -- Reads some requests of a batch that the provider does not have, after the line `after`. The line of a step that has
 -- ended is settled instead.
---   in:      {worker, name, after}
+--   in:      {worker, name, serial, after}
 --   reply:   {texts, after?}: numbers and requests in turn, and where to go on if there are more
 --   refuses: CLAIM_LOST
 define_json('read_lines', ACCEPTED, function(a)
@@ -510,7 +516,7 @@ define_json('read_lines', ACCEPTED, function(a)
 end)
 
 -- Stores how far a batch's creation has got: the `intent`, or the `provider_id`. With neither, the provider lacks it.
---   in:      {worker, name, intent?, provider_id?}
+--   in:      {worker, name, serial, intent?, provider_id?}
 --   reply:   true
 --   refuses: CLAIM_LOST
 define_json('note_creation', ACCEPTED, function(a)
@@ -523,7 +529,7 @@ end)
 local LONGEST_WAIT_MS = 30 * SECOND
 
 -- Ends a worker's look. The next is due after a tenth of the time since the batch last changed, within bounds.
---   in:      {worker, name, is_over?, done?, trouble?}
+--   in:      {worker, name, serial, is_over?, done?, trouble?}
 --   reply:   true
 --   refuses: CLAIM_LOST
 define_json('end_look', ACCEPTED, function(a)
