@@ -5,12 +5,18 @@ import json
 from dataclasses import replace
 
 import pytest
+from pydantic import BaseModel, SecretStr
 
 from dispatcher.client import tasks as client_tasks
 from dispatcher.config import load_role
+from dispatcher.in_process import running_worker
+from dispatcher.store import Store
+from dispatcher.store.functions import Functions
 from dispatcher.store.workers import Workers
+from tests.support.agents import agent_role
 from tests.support.fleet import eventually
 from tests.support.outages import NO_TIMERS, fleet_on
+from tests.support.provider_batches import BatchProvider
 from tests.support.servers import RedisServer
 from workers.process.worker import run_worker
 
@@ -181,6 +187,62 @@ async def test_a_batch_does_not_end_on_steps_that_are_lost_just_before_its_outco
             await worker
             assert step.state == ("completed" if subagent == "echo" else "error")
             assert (len(outcomes), batch.items.done + batch.items.failed) == (2, 1)
+
+
+@pytest.mark.parametrize("key", ["openai/gpt-5-mini", "anthropic/claude-sonnet-4-6"])
+@pytest.mark.parametrize(("lost_before", "bills"), [("settle_rest", 1), ("end_look", 2)])
+async def test_a_providers_batch_does_not_end_on_settlements_that_are_lost(fleet, monkeypatch, key, lost_before, bills):
+    """The answers are read again. By `end_look` the provider has deleted them, so the calls are made again."""
+    call_with, done = Store.call_with, []
+
+    async def lose_the_settlements(self, function, *arguments):
+        if function == ("settle_lines", lost_before, None)[len(done)]:
+            go_back(fleet) if done else fleet.redis.save()
+            done.append(function)
+        return await call_with(self, function, *arguments)
+
+    monkeypatch.setattr(Store, "call_with", lose_the_settlements)
+    with RedisServer() as server, BatchProvider(lambda call: call.prompt.split()[-1]) as provider:
+        async with fleet_on(server, fleet) as fleet:
+            model = {"batch": True, "price": {"input": 3, "output": 15}}
+            agent_role(fleet, provider, key, model=model, leaseMs=3_600_000, watchdogIntervalMs=50)
+            async with running_worker(load_role(fleet.folder, env=fleet.env), fleet.url, fleet.namespace):
+                out = fleet.folder / "out.jsonl"
+                run = asyncio.create_task(fleet.client.map("agent", ["a", "b"], out=out, by="6h", budget=1))
+                await eventually(lambda: len(done) == 2)
+                await eventually(lambda: fleet.advance(1000) or run.done())
+            report = await run
+    assert (report.results, len(provider.billed())) == (["a", "b"], 2 * bills)
+    assert (report.usage.reserved.cost, report.usage.unconfirmed.cost > 0) == (0, bills == 2)
+
+
+class Login(BaseModel):
+    password: SecretStr
+
+
+async def login(ctx):
+    return Login(password="sesame")
+
+
+async def test_a_task_does_not_end_on_a_result_whose_exact_form_is_lost(fleet, monkeypatch):
+    call_with, lost = Functions.call_with, []
+
+    async def lose_the_first(self, function, fields, *more):
+        if lost or not any("sesame" in str(value) for value in fields.values()):
+            return await call_with(self, function, fields, *more)
+        fleet.redis.save()
+        lost.append(await call_with(self, function, fields, *more))
+        go_back(fleet)
+        return lost[0]
+
+    monkeypatch.setattr(Functions, "call_with", lose_the_first)
+    with RedisServer() as server:
+        async with fleet_on(server, fleet) as fleet:
+            fleet.role([{"name": "login", "handler": f"{__name__}:login"}], leaseMs=60_000)
+            async with running_worker(load_role(fleet.folder, env=fleet.env), fleet.url, fleet.namespace):
+                task = await fleet.client.wait(await fleet.client.dispatch("login", "", parent="req"), 30)
+                result = await fleet.client.result(task, output_type=Login)
+    assert (result.password.get_secret_value(), task.attempts, len(lost)) == ("sesame", 1, 1)
 
 
 async def test_a_wait_goes_on_if_the_end_that_it_has_seen_is_lost(stage, monkeypatch):

@@ -18,7 +18,6 @@ from pydantic_core import from_json
 from dispatcher.errors import TaskFailedError
 from dispatcher.limits import MAX_SUBMISSION_BYTES, MIB
 from dispatcher.results.schema import mismatch
-from dispatcher.store.functions import as_claim
 from dispatcher.support.text import encodable, read_json, write_json
 from dispatcher.support.values import REFUSAL, FieldError, Written, read_exact, write
 from workers.attempt.attempt import Attempt
@@ -71,7 +70,7 @@ class Runner:
         else:
             result = as_output(value, attempt.schema)
         if result.exact or payload.get("exact_result"):  # an earlier attempt's must not outlive its result
-            await attempt.store.call_with("store_exact_result", as_claim(attempt.claim) | {"text": result.exact or ""})
+            await attempt.save_with_patch({"exact_result": result.exact or ""})
         if result.masked and attempt.schema and await asyncio.to_thread(mismatch, attempt.schema, result.text):
             # The schema of an `output_type` describes what the type reads, not what it writes.
             if not await asyncio.to_thread(mismatch, attempt.schema, str(result.exact)):

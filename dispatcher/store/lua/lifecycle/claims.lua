@@ -373,9 +373,10 @@ define_json('resume', ACCEPTED, function(a)
 end)
 
 -- Saves a task's progress in one step: its `checkpoint`, its conversation from entry `start` on or its position in the
--- journal (`parts` and `new_part`), its checkout's `patch`, and how many messages and notices it has read.
+-- journal (`parts` and `new_part`), its checkout's `patch`, how many messages and notices it has read, and the exact
+-- form of a handler's result (dispatcher/support/values.py), for which an empty text stands for none.
 --   in:      {id, token, checkpoint?, start?, entries?, parts?, new_part?, patch?, changes?, mail_read?, inbox_read?,
---             activity?, saves?}, where `saves` is from the last reply
+--             activity?, exact_result?, saves?}, where `saves` is from the last reply
 --   reply:   {saves, is_idle}. An idle task has no unread message or notice and no live child, and need not call `mail`
 --   refuses: CLAIM_LOST
 define_json('checkpoint', ACCEPTED, function(a)
@@ -390,6 +391,10 @@ define_json('checkpoint', ACCEPTED, function(a)
   end
   if a.checkpoint then tasks.set_payload(task, 'checkpoint', a.checkpoint) end
   if a.patch then checkouts.save(task, a) end
+  if a.exact_result then
+    tasks.set_payload(task, 'exact_result', a.exact_result)
+    task.has_exact = a.exact_result ~= '' and '1' or nil
+  end
   if a.start then
     if a.start == 0 then call('UNLINK', history) else call('LTRIM', history, 0, a.start - 1) end
     for _, each in ipairs(a.entries or {}) do call('RPUSH', history, each) end

@@ -227,16 +227,6 @@ local function ended_task(id)
   return task
 end
 
--- Stores the exact form of a handler's result (dispatcher/support/values.py). An empty text stands for none.
---   in:      {id, token, text}
---   reply:   true
---   refuses: CLAIM_LOST
-define_json('store_exact_result', ACCEPTED, function(a)
-  local task = tasks.need_claim(a.id, a.token, true)
-  tasks.set_payload(task, 'exact_result', a.text)
-  task.has_exact = a.text ~= '' and '1' or nil
-end)
-
 -- Reads a part of an output for the Python client. Unless it only `peek`s, the result then counts as read. A `typed`
 -- reader is told whether the payload has the result's exact form.
 --   in:      {id, offset, count, raw, peek, typed?}
