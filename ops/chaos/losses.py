@@ -118,7 +118,8 @@ def _repeats_of_pages(entries: Entries, final: dict[str, Entry], in_doubt: _Doub
     """A page of `map` whose early end was lost goes on beside the rerun. Returns each row's last call since then."""
     pages = {each["task"] for each in entries["accepted"] if each["subagent"] == "page"} & final.keys()
     told = (each for each in entries["notice"] if each["task"] in pages and in_doubt(each))
-    since = min((each["at"] for each in told if each["state"] != final[each["task"]]["state"]), default=math.inf)
+    early = (each for each in told if each["read_ms"] < (final[each["task"]]["ended_at"] or 0))
+    since = min((each["at"] for each in early), default=math.inf)
     return [*latest([call for call in entries["call"] if call["at"] > since], "name").values()]
 
 

@@ -341,13 +341,14 @@ def test_a_child_that_a_retry_finds_owes_it_no_notice():
     assert violations(record) == []
 
 
+@pytest.mark.parametrize("state", ["cancelled", "completed"])
 @pytest.mark.parametrize(("is_lost", "repeats", "is_excused"), [(True, 1, True), (True, 2, False), (False, 1, False)])
-def test_a_page_whose_early_end_was_lost_may_pay_for_a_row_once_more(is_lost, repeats, is_excused):
+def test_a_page_whose_early_end_was_lost_may_pay_for_a_row_once_more(is_lost, repeats, is_excused, state):
     record = sound_record()
     record["accepted"].append({"task": "p", "subagent": "page", "order": {}})
     record["final"].append(record["final"][0] | {"task": "p"})
-    record["notice"] += [record["notice"][0] | {"task": "p", "state": "cancelled", "at": 7}] * is_lost
-    record["notice"].append(record["notice"][0] | {"task": "p"})
+    record["notice"] += [record["notice"][0] | {"task": "p", "state": state, "at": 7, "read_ms": 0}] * is_lost
+    record["notice"].append(record["notice"][0] | {"task": "p", "at": 7})
     record["lost"].append({"since": 6.5, "at": 7.5, "names": ["p", "r"], "unknown": []})
     for at in range(9, 9 + repeats):
         record["call"].append(record["call"][1] | {"at": at, "ended": at, "execution": f"row{at}", "batch": None})
