@@ -146,8 +146,9 @@ async def tree(ctx: Any) -> str:
         execution.record.add("accepted", task=child.id, subagent=subagent, parent=ctx.task_id, place=place, order=order)
         children.append(child)
     for child in children:
+        asked = time.monotonic()  # it may see the end long before it has a slot again
         ended = await ctx.wait(child)
-        execution.record.add("ended", task=ended.id, state=ended.state, ended_at=ended.ended_at)
+        execution.record.add("ended", task=ended.id, state=ended.state, ended_at=ended.ended_at, since=asked)
     # Only agents are shown their children's notices, so this goes round `ctx`.
     notices = [[notice.task_id, notice.state] for notice in (await ctx._attempt.mailbox.peek()).notices]
     execution.record.add("inbox", parent=ctx.task_id, notices=notices, since=since)
