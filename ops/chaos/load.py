@@ -130,8 +130,11 @@ class Load:
         turns = asyncio.Semaphore(_RIVAL_TASKS)  # the last request's tasks make room for the next one's
 
         async def one_after_another(request: Request, until: float) -> None:
-            while time.monotonic() < until and not self._is_over.is_set():
+            while True:
                 async with turns:
+                    # Checked only now, or old requests would keep the newer ones waiting for ever longer.
+                    if time.monotonic() >= until or self._is_over.is_set():
+                        return
                     await request.unless_lost(request.background("rival", priority=0))
 
         async def compete(request: Request) -> Work:
