@@ -141,3 +141,26 @@ async def test_a_parent_is_told_of_its_childs_calls_as_of_the_built_in_agents(fl
     await fleet.store.maintenance.supervise()
     (text,) = [notice.text async for notice in fleet.client.notifications("req", follow=False)]
     assert 'steps 2; tool calls since the last report 2; last tool "order_status"' in text and "Looking it up." in text
+
+
+RACE = """
+    import httpx2
+
+    from tests.support.gateway import lend
+
+    create = httpx2.create_ssl_context
+
+    def fail_once():
+        httpx2.create_ssl_context = create
+        raise SystemError("AST constructor recursion depth mismatch")
+
+    async def racing(ctx):
+        httpx2.create_ssl_context = fail_once
+        return await lend(ctx)
+"""
+
+
+async def test_the_gateway_starts_although_the_interpreter_fails_one_of_its_imports(fleet, provider):
+    gateway_role(fleet, provider, [{"name": "lend", "handler": "handlers.py:racing"}], handlers=RACE)
+    await fleet.worker()
+    assert (await (await program(fleet)).call()).status_code == 200

@@ -79,12 +79,18 @@ class Gateway:
                 await first_of(until_readable(listener.fileno()), self._stop.wait(), seconds=None)
                 if self._stop.is_set():
                     return
-                from workers.gateway.server import serving  # aiohttp takes a fifth of a second to load
-
-                async with serving(listener, self._providers, self._callers):
-                    await self._stop.wait()
+                try:
+                    await self._run_server(listener)
+                except SystemError:  # before Python 3.11.8, an import can race with another thread (gh-106905)
+                    await self._run_server(listener)
         except Exception:
             log.exception("the gateway has failed, and refuses all connections")
             await self._stop.wait()  # attempts still use this loop as they end
         finally:
             await self._store.close()
+
+    async def _run_server(self, listener: socket.socket) -> None:
+        from workers.gateway.server import serving  # aiohttp takes a fifth of a second to load
+
+        async with serving(listener, self._providers, self._callers):
+            await self._stop.wait()
