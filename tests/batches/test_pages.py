@@ -67,8 +67,18 @@ async def test_slow_items_hold_up_no_later_page_and_count_towards_the_concurrenc
 async def test_ctrl_c_stops_every_page(fleet, start):
     await start(**ROOMY)
     items, notices = ["hold0", *numbers(6), "hold1", *numbers(20)], asyncio.Queue()
-    run = asyncio.create_task(fleet.client.map(items=items, **JOB, max_concurrency=2, on_notice=notices.put_nowait))
+    progress = asyncio.Event()
+    watch = {"on_notice": notices.put_nowait, "on_progress": lambda _: progress.set()}
+    run = asyncio.create_task(fleet.client.map(items=items, **JOB, max_concurrency=2, **watch))
     await fleet.told("held"), await fleet.told("held")
+
+    async def third_page_is_sent():
+        return len(await fleet.client.tasks(subagent="@batch", state="live")) == 3
+
+    # A page that is still being sent is stopped a moment after the others, and could use the room that they leave.
+    await eventually(third_page_is_sent)
+    progress.clear()
+    await asyncio.wait_for(progress.wait(), 30)
     run.cancel()
     assert "waiting for 2 steps" in await notices.get()
     fleet.open("a hold0", "a hold1")
